@@ -1,0 +1,146 @@
+"""The keys that all recipes share. A recipe subclasses the sections to add keys and change defaults."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import NonNegativeFloat as NonNegative
+from pydantic import PositiveFloat as Positive
+from pydantic import PositiveInt as Count
+
+from raymill import storage
+from raymill.errors import InputError
+
+
+def _resolve(value: Any) -> str:
+    if isinstance(value, int) and not isinstance(value, bool):
+        value = str(value)
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        raise ValueError("should be a path or URI")
+    try:
+        return storage.resolve(value)
+    except InputError as error:
+        raise ValueError(str(error)) from error
+
+
+# Made absolute once, where the user typed it: workers have another working directory.
+Location = Annotated[str, BeforeValidator(_resolve)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_truth_values_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        expected = str(cls.model_fields[info.field_name or ""].annotation)
+        if isinstance(value, bool) and "bool" not in expected:
+            raise ValueError("cannot be true or false")
+        return value
+
+
+class Data(Section):
+    path: Location
+    """A file, folder, glob or URI."""
+    val_path: Location | None = None
+    """Validation data. Without it: the data set's own split, else `val_fraction`."""
+    val_fraction: Fraction = 0.05
+    """The share held out when there is no other validation data. It does not depend on `seed`."""
+    max_train_examples: Count | None = None
+    """Train on a fixed random subset of this size."""
+    max_val_examples: Count | None = None
+    """Validate on a fixed random subset of this size."""
+    skip_bad: bool = False
+    """Leave out bad records that the index finds, and count them in the summary."""
+    cache: Location | None = None
+    """Where the index is kept; by default `cache/` in the run folder. Runs may share one."""
+
+
+class Model(Section):
+    init_from: Location | None = None
+    """Start from the weights of an earlier run, of its `model/` or of one of its checkpoints."""
+
+
+class Train(Section):
+    epochs: Count = 1
+    """Passes over the training data."""
+    max_steps: Count | None = None
+    """The run's length in optimizer steps, in place of `epochs`."""
+    max_steps_per_epoch: Count | None = None
+    """End each epoch after this many steps."""
+    batch_size: Count = 8
+    """Rows per optimizer step, over all workers."""
+    micro_batch_size: Count | None = None
+    """Rows per forward pass. It changes memory only; by default the largest that is expected to fit."""
+    lr: Positive = 1e-4
+    """The peak learning rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls to `min_lr` after the warm-up."""
+    min_lr: NonNegative = 0.0
+    """The rate at which a linear or cosine schedule ends."""
+    warmup: NonNegative = 0.0
+    """The length of the warm-up: steps, or below 1 a share of the run."""
+    warmup_from: Fraction = 0.0
+    """The share of `lr` from which the warm-up rises."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    weight_decay: NonNegative = 0.01
+    """Decoupled weight decay."""
+    decay_norms: bool = True
+    """Whether weight decay also applies to biases and norms."""
+    clip: Positive | None = 1.0
+    """The largest gradient norm; null for no clipping."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the arithmetic; trained weights are fp32. `auto`: fp32 on CPU, bf16 on CUDA, fp16 on cards without it."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    eval_every: Count | None = None
+    """Steps between evaluations; by default the recipe's pace. The end is always evaluated."""
+    patience: Count | None = None
+    """Stop after this many evaluations without a lower `val_loss`, and deliver the best weights."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints; by default every ten minutes and at each epoch's end."""
+    keep_checkpoints: Count = 2
+    """How many of the latest checkpoints stay. The best one stays too."""
+
+    @model_validator(mode="after")
+    def _check_rates(self) -> Self:
+        if self.schedule != "constant" and self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
+        return self
+
+
+class Scale(Section):
+    engine: Literal["auto", "local", "ray"] = "auto"
+    """`auto` is `ray` inside a Ray job, with RAY_ADDRESS set, or with several workers."""
+    workers: Count = 1
+    """Training processes, each with one GPU or a share of the CPUs."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """On Ray, `auto` goes by the nodes that the cluster has or can launch."""
+
+
+class Config(Section):
+    recipe: str
+    """A built-in recipe, or `my_package.module:MyRecipe`."""
+    output: Location
+    """The run folder: a path or URI."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the initial weights, the order of the data and dropout."""
+    data: Data
+    model: Model = Model()
+    train: Train = Train()
+    scale: Scale = Scale()
+
+    @model_validator(mode="after")
+    def _check_workers(self) -> Self:
+        workers, rows = self.scale.workers, self.train.batch_size
+        if workers > rows:
+            raise ValueError(
+                f"scale.workers ({workers}) is more than train.batch_size ({rows}), the rows of a step over all workers"
+            )
+        if workers > 1 and self.scale.engine == "local":
+            raise ValueError(f"scale.workers is {workers}, but scale.engine: local is one process")
+        return self

@@ -1,0 +1,37 @@
+"""The failures that reach users as one plain message."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+
+class RaymillError(Exception):
+    """A failure whose message is all that a user needs."""
+
+    exit_code = 1
+
+
+class InputError(RaymillError):
+    """Bad config or data. The message names the key, or the file and record."""
+
+    exit_code = 2
+
+
+class BadRecords(InputError):
+    """Records that cannot be trained on. The message shows the first; `problems` has them all."""
+
+    def __init__(self, problems: Sequence[str]) -> None:
+        super().__init__(problems)
+        self.problems = list(problems)
+
+    def __str__(self) -> str:
+        others = len(self.problems) - 1
+        return self.problems[0] + (f" (and {others:,} more bad record{'s' * (others > 1)})" if others else "")
+
+
+@contextmanager
+def blame(where: str, *causes: type[BaseException]) -> Iterator[None]:
+    """Turns an `InputError`, or any of `causes`, into an `InputError` that starts with `where`."""
+    try:
+        yield
+    except (InputError, *causes) as error:
+        raise InputError(f"{where}: {error}") from error

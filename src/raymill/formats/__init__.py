@@ -1,0 +1,1 @@
+"""Bytes to records. Nothing here knows a model."""

@@ -1,0 +1,236 @@
+"""Files by location: an absolute path, or a URI that one of pyarrow's file systems serves."""
+
+import atexit
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from raymill.errors import InputError, blame
+
+T = TypeVar("T")
+
+REMOTE_THREADS = 16
+_URI = re.compile(r"([a-z][a-z0-9+.-]+://[^/]*)(.*)", re.IGNORECASE | re.DOTALL)
+_RETRY_WAITS = (0.2, 1.0, 4.0, 15.0)
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    location: str
+    size: int
+    modified_ns: int
+
+
+def is_remote(location: str) -> bool:
+    return _URI.match(location) is not None
+
+
+def resolve(location: str | os.PathLike[str]) -> str:
+    """The form of a typed path that means the same in every process."""
+    text = os.fspath(location).removeprefix("file://")
+    if uri := _URI.match(text):
+        if "@" in uri[1] and ":" in uri[1].partition("://")[2].partition("@")[0]:
+            raise InputError("a URI must not hold a password, as the run stores it; use environment variables")
+        return text.rstrip("/")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def join(location: str, *names: str) -> str:
+    return "/".join([location.rstrip("/"), *names])
+
+
+def parent(location: str) -> str:
+    return location.rpartition("/")[0] or "/"
+
+
+def name(location: str) -> str:
+    return location.rpartition("/")[2]
+
+
+@cache
+def _remote_root(root: str) -> tuple[fs.FileSystem, str]:
+    with blame(root, OSError, pa.ArrowException):
+        return fs.FileSystem.from_uri(root)
+
+
+def _locate(location: str) -> tuple[fs.FileSystem, str]:
+    if uri := _URI.match(location):
+        system, root = _remote_root(uri[1])
+        return system, root.rstrip("/") + uri[2]
+    return fs.LocalFileSystem(), location
+
+
+def _retried(location: str, action: Callable[[], T]) -> T:
+    """Remote stores fail now and then for no lasting reason."""
+    for wait in _RETRY_WAITS if is_remote(location) else ():
+        try:
+            return action()
+        except (FileNotFoundError, PermissionError):
+            raise
+        except OSError:
+            time.sleep(wait)
+    return action()
+
+
+def _info(location: str) -> fs.FileInfo:
+    system, path = _locate(location)
+    return _retried(location, lambda: system.get_file_info(path))
+
+
+def exists(location: str) -> bool:
+    return bool(_info(location).type != fs.FileType.NotFound)
+
+
+def is_folder(location: str) -> bool:
+    return bool(_info(location).type == fs.FileType.Directory)
+
+
+def stat(location: str) -> FileInfo:
+    info = _info(location)
+    if info.type != fs.FileType.File:
+        raise InputError(f"{location}: no such file")
+    return FileInfo(location, info.size, info.mtime_ns or 0)
+
+
+def _entries(folder: str, recursive: bool) -> list[tuple[str, fs.FileInfo]]:
+    system, path = _locate(folder)
+    selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive)
+    infos = _retried(folder, lambda: system.get_file_info(selector))
+    return sorted(((info.path[len(path) :].lstrip("/"), info) for info in infos), key=lambda entry: entry[0])
+
+
+def list_names(folder: str) -> list[str]:
+    return [relative for relative, _ in _entries(folder, recursive=False)]
+
+
+def list_files(folder: str, recursive: bool = True) -> list[FileInfo]:
+    """Sorted by name. A broken link is listed, so that reading it fails instead of its data going unnoticed."""
+    return [
+        FileInfo(join(folder, relative), info.size or 0, info.mtime_ns or 0)
+        for relative, info in _entries(folder, recursive)
+        if info.type != fs.FileType.Directory
+    ]
+
+
+def open_input(location: str) -> pa.NativeFile:
+    """A seekable, unbuffered binary file."""
+    system, path = _locate(location)
+    with blame(f"{location}: cannot be read", OSError):
+        return _retried(location, lambda: system.open_input_file(path))
+
+
+def read_ranges(location: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+    """The bytes at each (offset, size). A range past the end comes back short."""
+    with open_input(location) as file, blame(f"{location}: cannot be read", OSError):
+        end = file.size()
+
+        def read(span: tuple[int, int]) -> bytes:
+            offset, size = span[0], min(span[1], end - span[0])
+            return _retried(location, lambda: file.read_at(size, offset)) if size > 0 else b""
+
+        if not is_remote(location):
+            return [read(span) for span in ranges]
+        with ThreadPoolExecutor(REMOTE_THREADS) as pool:
+            return list(pool.map(read, ranges))
+
+
+def read_bytes(location: str) -> bytes:
+    return read_ranges(location, [(0, 1 << 62)])[0]
+
+
+def read_json(location: str) -> Any:
+    content = read_bytes(location)
+    with blame(f"{location}: not valid JSON", ValueError, RecursionError):
+        return json.loads(content)
+
+
+@contextmanager
+def open_output(location: str) -> Iterator[IO[bytes]]:
+    """A file that appears whole or not at all."""
+    if is_remote(location):
+        # pyarrow completes an upload even when it is abandoned, so nothing is sent until all is written.
+        with tempfile.NamedTemporaryFile() as spool:
+            yield spool
+            spool.flush()
+            system, path = _locate(location)
+            _retried(location, lambda: fs.copy_files(spool.name, path, destination_filesystem=system))
+        return
+    os.makedirs(parent(location), exist_ok=True)
+    partial = join(parent(location), f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, location)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def write_bytes(location: str, content: bytes) -> None:
+    with open_output(location) as file:
+        file.write(content)
+
+
+def write_json(location: str, value: Any) -> None:
+    write_bytes(location, json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
+
+
+def delete(location: str) -> None:
+    system, path = _locate(location)
+    with suppress(FileNotFoundError):
+        (system.delete_dir if is_folder(location) else system.delete_file)(path)
+
+
+def copy_folder(source: str, target: str) -> None:
+    for file in list_files(source):
+        with open_input(file.location) as reader, open_output(target + file.location[len(source) :]) as writer:
+            shutil.copyfileobj(reader, writer, 16 << 20)
+
+
+@contextmanager
+def open_folder(location: str) -> Iterator[Path]:
+    """An empty local folder that replaces `location` once it is filled."""
+    if is_remote(location):
+        with tempfile.TemporaryDirectory() as staging:
+            yield Path(staging)
+            delete(location)
+            copy_folder(staging, location)
+        return
+    partial = Path(parent(location), f".{name(location)}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for file in list_files(str(partial)):
+            with open(file.location, "rb") as written:
+                os.fsync(written.fileno())
+        delete(location)
+        partial.rename(location)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@cache
+def local_folder(location: str) -> Path:
+    """The folder itself, or a copy that lasts as long as this process, for libraries that need a path."""
+    if not is_remote(location):
+        return Path(location)
+    copy = tempfile.mkdtemp(prefix="raymill-")
+    atexit.register(shutil.rmtree, copy, ignore_errors=True)
+    copy_folder(location, copy)
+    return Path(copy)
