@@ -16,6 +16,14 @@ class InputError(RaymillError):
     exit_code = 2
 
 
+class Interrupted(RaymillError):
+    """The run was asked to stop, and has saved a checkpoint."""
+
+
+class Diverged(RaymillError):
+    """Training has stopped giving finite numbers."""
+
+
 class BadRecords(InputError):
     """Records that cannot be trained on. The message shows the first; `problems` has them all."""
 

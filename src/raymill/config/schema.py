@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 from pydantic import NonNegativeFloat as NonNegative
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Count
+from pydantic_core import to_jsonable_python
 
 from raymill import storage
 from raymill.errors import InputError
@@ -40,6 +41,15 @@ class Section(BaseModel):
         if isinstance(value, bool) and "bool" not in expected:
             raise ValueError("cannot be true or false")
         return value
+
+
+def _defaults(section: Section) -> dict[str, Any]:
+    fields = type(section).model_fields
+    return {
+        name: _defaults(value) if isinstance(value, Section) else to_jsonable_python(fields[name].default)
+        for name, value in section
+        if isinstance(value, Section) or not fields[name].is_required()
+    }
 
 
 class Data(Section):
@@ -85,6 +95,8 @@ class Train(Section):
     """The length of the warm-up: steps, or below 1 a share of the run."""
     warmup_from: Fraction = 0.0
     """The share of `lr` from which the warm-up rises."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` trains the matrices inside the layers by Muon, and all else by AdamW."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """AdamW's decay rates."""
     weight_decay: NonNegative = 0.01
@@ -118,6 +130,12 @@ class Scale(Section):
     """`auto` is `ray` inside a Ray job, with RAY_ADDRESS set, or with several workers."""
     workers: Count = 1
     """Training processes, each with one GPU or a share of the CPUs."""
+    min_workers: Count | None = None
+    """On a cluster, train with as few workers as this while there is no room for more."""
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    """`fsdp` spreads weights, gradients and optimizer state over the workers."""
+    restarts: Annotated[int, Field(ge=0)] = 3
+    """How often in a row, with no new checkpoint between, a run on Ray recovers from a lost worker or node."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """On Ray, `auto` goes by the nodes that the cluster has or can launch."""
 
@@ -134,6 +152,10 @@ class Config(Section):
     train: Train = Train()
     scale: Scale = Scale()
 
+    def defaults(self) -> dict[str, Any]:
+        """The default of each key that has one, in the sections that this config uses."""
+        return _defaults(self)
+
     @model_validator(mode="after")
     def _check_workers(self) -> Self:
         workers, rows = self.scale.workers, self.train.batch_size
@@ -143,4 +165,8 @@ class Config(Section):
             )
         if workers > 1 and self.scale.engine == "local":
             raise ValueError(f"scale.workers is {workers}, but scale.engine: local is one process")
+        if (self.scale.min_workers or 1) > workers:
+            raise ValueError(f"scale.min_workers ({self.scale.min_workers}) is more than scale.workers ({workers})")
+        if self.scale.strategy == "fsdp" and self.train.optimizer == "muon":
+            raise ValueError("train.optimizer: muon needs whole matrices, which scale.strategy: fsdp splits; use adamw")
         return self

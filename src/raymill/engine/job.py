@@ -1,0 +1,57 @@
+"""What an engine hands to the loop, and what it hears back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from raymill.config import Config
+from raymill.data.examples import Corpus
+from raymill.data.loading import Loader, Stream, prefetch
+from raymill.data.plan import Plan
+from raymill.engine.recipe import Recipe
+from raymill.engine.team import Team
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run whose data is indexed. It is the same on every worker."""
+
+    recipe: Recipe[Any, Any]
+    corpus: Corpus
+    fingerprint: str
+    skipped_records: int = 0
+    owner: str = ""  # the token of the process that holds the run folder
+
+    @property
+    def config(self) -> Config:
+        return self.recipe.config  # type: ignore[no-any-return]
+
+    @cached_property
+    def plan(self) -> Plan:
+        examples, train = self.corpus.train, self.config.train
+        return Plan(examples.lengths, train.batch_size, self.config.seed, examples.pack_length, train.max_steps_per_epoch)
+
+    @property
+    def steps(self) -> int:
+        return self.config.train.max_steps or self.config.train.epochs * self.plan.steps_per_epoch
+
+
+@dataclass(frozen=True)
+class Report:
+    """News from the first worker: rows that were added to metrics.csv or amended in it, and lines for the user."""
+
+    steps: int = 0
+    rows: list[dict[str, float]] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Host:
+    """What differs between the engines."""
+
+    team: Team
+    report: Callable[[Report], None]
+    stop_requested: Callable[[], bool] = lambda: False
+    stream: Callable[[Loader, range], Stream] = prefetch
+    engine: str = "local"

@@ -1,0 +1,144 @@
+"""A model with its optimizer, on one worker: one training step, wherever the other workers are."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from raymill.data.examples import Arrays
+from raymill.data.loading import Step
+from raymill.engine import hardware, sharding
+from raymill.engine.optimizer import Optimizer
+from raymill.engine.recipe import Batch, Recipe, Sums
+from raymill.engine.team import Team
+from raymill.errors import InputError
+
+_FIRST_LOSS_SCALE = 2.0**12
+_LOSS_SCALE_GROWS_AFTER = 2000
+
+
+def seed_torch(seed: int, *purpose: int) -> None:
+    """Random state is a function of its purpose, so a checkpoint need not hold it."""
+    state = int(np.random.SeedSequence(seed, spawn_key=purpose).generate_state(1, np.uint64)[0])
+    torch.default_generator.manual_seed(state)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(state)
+
+
+def model_state(model: nn.Module) -> dict[str, Tensor]:
+    """What training changes in a model, by its name in a checkpoint: trained weights and saved buffers."""
+    saved = model.state_dict().keys()
+    state: dict[str, Tensor] = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    state |= {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    return {f"model/{name}": tensor for name, tensor in state.items()}
+
+
+class Runner:
+    """A model on its device, ready for forward passes."""
+
+    def __init__(self, recipe: Recipe[Any, Any], assets: Path, team: Team, sharded: bool = False) -> None:
+        self.recipe, self.team, self.sharded = recipe, team, sharded
+        self.dtype = hardware.compute_dtype(recipe.config.train.precision, team.device)
+        if team.device.type == "cpu":
+            hardware.keep_freed_memory()
+        seed_torch(recipe.config.seed, 0)
+        with torch.device("meta") if sharded and not team.leads else nullcontext():
+            self.model: nn.Module = recipe.build(assets, self.dtype if team.device.type == "cuda" else torch.float32)
+        for weight in self.model.parameters():
+            if weight.requires_grad:
+                weight.data = weight.data.float().contiguous()
+        if sharded:
+            sharding.shard(self.model, recipe.blocks(self.model), team)
+        else:
+            self.model.to(team.device)
+        self._module = self.model
+
+    def forward(self, arrays: Arrays, synchronised: bool = False) -> Sums:
+        with hardware.autocast(self.team.device, self.dtype):
+            return (self._module if synchronised else self.model)(Batch(arrays, self.team.device))  # type: ignore[no-any-return]
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No dropout and no gradients. The model's own methods may be called."""
+        training = self.model.training
+        self.model.eval()
+        gathered = sharding.outer_weights_gathered(self.model) if self.sharded else nullcontext()
+        try:
+            with torch.no_grad(), gathered, hardware.autocast(self.team.device, self.dtype):
+                yield
+        finally:
+            self.model.train(training)
+
+
+class Learner(Runner):
+    def __init__(self, recipe: Recipe[Any, Any], assets: Path, team: Team) -> None:
+        config = recipe.config
+        super().__init__(recipe, assets, team, sharded=config.scale.strategy == "fsdp" and team.size > 1)
+        self.model.train()
+        self.weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        if not self.weights:
+            raise InputError("the model has no weights to train")
+        blocks = recipe.blocks(self.model)
+        if config.train.gradient_checkpointing:
+            for block in blocks:
+                block.forward = partial(_recomputed, block.forward)  # type: ignore[method-assign]
+        names = {weight: name for name, weight in self.model.named_parameters()}
+        rates = {names[weight]: rate for weight, rate in recipe.rates(self.model).items()}
+        matrices = [names[weight] for block in blocks for weight in block.parameters() if weight.ndim in (2, 3)]
+        self._optimizer = Optimizer(self.weights, config.train, rates, matrices, team, self.sharded)
+        self._state = model_state(self.model) | self._optimizer.state()
+        self._loss_scale = torch.tensor(1.0, device=team.device)
+        self._clean_steps = torch.tensor(0, dtype=torch.int32, device=team.device)
+        if self.dtype == torch.float16:
+            self._loss_scale.fill_(_FIRST_LOSS_SCALE)
+            self._state |= {"scaler/scale": self._loss_scale, "scaler/clean_steps": self._clean_steps}
+        if team.size > 1 and not self.sharded:
+            # Looking for unused weights also keeps DDP from regrouping its buckets after the first step, which
+            # would change the order of a resumed run's sums.
+            self._module = nn.parallel.DistributedDataParallel(
+                self.model, find_unused_parameters=True, gradient_as_bucket_view=True
+            )
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint holds."""
+        return self._state
+
+    def step(self, step: Step, rate_factor: float) -> Tensor:
+        """Trains on this worker's share. Returns the whole step's loss, its gradient norm, and 1 if it was skipped."""
+        seed_torch(self.recipe.config.seed, 1, step.number, self.team.rank)
+        # The count is known only after the passes. Until then the tokens stand in for it, to keep fp16 in range.
+        provisional = self._loss_scale / step.tokens
+        totals = torch.zeros(2, dtype=torch.float64, device=self.team.device)
+        for number, arrays in enumerate(step.micro_batches):
+            with self._exchanging(number == len(step.micro_batches) - 1):
+                sums = self.forward(arrays, synchronised=True)
+                objective = sums["loss"] + sums["penalty"] if "penalty" in sums else sums["loss"]
+                # DDP and FSDP average over the workers, and the sum is wanted.
+                torch.autograd.backward(objective * (provisional * (self.team.size * (number < step.real))))
+            if number < step.real:
+                totals[0] += torch.as_tensor(sums["loss"]).detach()
+                totals[1] += sums["count"]
+        loss, count = self.team.sum(totals).float()
+        count = count.clamp(min=1e-30)
+        norm, skipped = self._optimizer.step(rate_factor, count * provisional, loss)
+        if self.dtype == torch.float16:
+            torch._amp_update_scale_(self._loss_scale, self._clean_steps, skipped, 2.0, 0.25, _LOSS_SCALE_GROWS_AFTER)
+        return torch.stack([loss / count, norm, skipped])
+
+    def _exchanging(self, last: bool) -> AbstractContextManager[Any]:
+        """DDP exchanges gradients once a step. FSDP does after each pass, or it would hold them whole."""
+        if last or not isinstance(self._module, nn.parallel.DistributedDataParallel):
+            return nullcontext()
+        return self._module.no_sync()  # type: ignore[no-any-return]
+
+
+def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

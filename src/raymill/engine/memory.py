@@ -1,0 +1,69 @@
+"""How many rows fit in one forward pass."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raymill.config import Config
+from raymill.data.examples import Examples
+from raymill.engine.learner import Runner
+
+# Fixed, and not a share of free memory, so that a CPU run is bit-identical from one start to the next.
+_CPU_BUDGET = 1 << 30
+# The backward pass, the loss's chunk and fragmentation need room besides what the forward pass keeps.
+_CUDA_SHARE = 0.6
+
+
+def heaviest_row(examples: Examples) -> np.ndarray:
+    """The longest example, or enough copies of it to fill a pack."""
+    longest = int(examples.lengths.argmax())
+    return np.full(-(-(examples.pack_length or 1) // max(1, int(examples.lengths[longest]))), longest)
+
+
+def _kept_bytes(runner: Runner, examples: Examples, ids: np.ndarray) -> int:
+    """The size of what a forward pass keeps for the backward pass."""
+    kept: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> None:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+    buffers = [(buffer, buffer.clone()) for buffer in runner.model.buffers()]
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
+        runner.forward(examples.collate(examples.read(ids, 0)))
+    for buffer, before in buffers:  # running statistics must not remember the probe
+        buffer.copy_(before)
+    return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+
+
+def micro_batch_size(runner: Runner, examples: Examples) -> int:
+    """The configured size, or the largest that is expected to fit on every worker."""
+    train, team = runner.recipe.config.train, runner.team
+    rows = -(-train.batch_size // team.size)
+    # FSDP frees and gathers weights within a pass, which hides what the pass keeps.
+    if train.micro_batch_size or rows == 1 or runner.sharded:
+        return min(rows, train.micro_batch_size or 1)
+    row = heaviest_row(examples)
+    # The difference leaves out the weights, and their copies under autocast.
+    one, two = (_kept_bytes(runner, examples, np.tile(row[:1], count)) for count in (1, 2))
+    per_row = max(1, (two - one) * len(row))
+    if train.gradient_checkpointing:
+        per_row *= 3  # one block at a time is recomputed in full
+    budget = _CPU_BUDGET
+    if team.device.type == "cuda":
+        torch.cuda.empty_cache()
+        gradients = sum(weight.nbytes for weight in runner.model.parameters() if weight.requires_grad)
+        budget = int((torch.cuda.mem_get_info(team.device)[0] - 2 * gradients) * _CUDA_SHARE)
+    return min(team.gather(max(1, min(rows, budget // per_row))))
+
+
+def ran_out(error: Exception) -> bool:
+    # The CPU allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def advice(config: Config) -> str:
+    train = config.train
+    remedies = ["lower train.micro_batch_size, which does not change the result"] * (train.micro_batch_size != 1)
+    remedies += ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
+    remedies += ["use scale.strategy=fsdp on several GPUs"] * (config.scale.strategy != "fsdp")
+    return f"out of memory: {', or '.join([*remedies, 'choose shorter rows or a smaller model'])}"

@@ -1,0 +1,127 @@
+"""What a recipe gives the engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from raymill.config import Config
+from raymill.data.examples import Arrays, Corpus, Examples
+from raymill.data.index import Indexer
+from raymill.errors import InputError
+
+C = TypeVar("C", bound=Config)
+M = TypeVar("M", bound=nn.Module)
+
+# A model's forward pass returns sums over its batch: `loss`, and the `count` by which it is to be divided. An optional
+# `penalty` is trained on like the loss but not reported. All others go to `Recipe.metrics` after an evaluation.
+Sums = Mapping[str, Tensor | float]
+
+
+class Batch:
+    """Collated arrays. `batch[name]` is on the device; `batch.host[name]` can be read without waiting for it."""
+
+    def __init__(self, host: Arrays, device: torch.device) -> None:
+        self.host, self.device = host, device
+        self._moved: dict[str, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._moved:
+            array = self.host[name]
+            tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
+            pinned = tensor.pin_memory() if self.device.type == "cuda" else tensor
+            self._moved[name] = pinned.to(self.device, non_blocking=True)
+        return self._moved[name]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What decoding some validation examples gave: sums for `Recipe.metrics`, and results to show, as JSON values."""
+
+    sums: dict[str, float]
+    samples: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    limit: int  # validation examples that are decoded, at most
+    group: int  # examples per call of `Recipe.score`; fixed, so that the workers do not change the result
+    periodic: bool = False  # at each evaluation, and not only at the end
+
+
+class Recipe(ABC, Generic[C, M]):
+    """One kind of model and its data. An instance is pickled to the workers, so it should hold little."""
+
+    schema: ClassVar[type[Config]] = Config
+    eval_every: ClassVar[int | None] = None
+    """The default pace of evaluation in steps; None for each epoch's end."""
+
+    def __init__(self, config: C, start: str | None = None) -> None:
+        self.config = config
+        # A folder that `save` wrote, or whatever else `model.init_from` names. `index` takes the assets from it and
+        # `build` the weights. It is also how a finished model is opened for `eval`, `generate` and `export`.
+        self.start = start
+
+    @abstractmethod
+    def index(self, indexer: Indexer) -> Corpus:
+        """Finds and checks the data. It runs once, before any worker starts."""
+
+    def validation(self, indexer: Indexer, location: str) -> Examples | None:
+        """The data at `location` as validation examples for the model at `start`."""
+        data = self.config.data.model_copy(update={"path": location, "val_path": location})
+        return type(self)(self.config.model_copy(update={"data": data}), self.start).index(indexer).val
+
+    @abstractmethod
+    def build(self, assets: Path, frozen: torch.dtype) -> M:
+        """A module on the CPU whose forward pass takes a `Batch` and returns `Sums`.
+
+        `assets` is the corpus's folder, or one that `save` wrote. Weights that are not trained may have type `frozen`.
+        Under FSDP all workers but the first call this with `meta` as the default device, and need not read weights.
+        """
+
+    @abstractmethod
+    def save(self, model: M, folder: Path) -> dict[str, Any] | None:
+        """Writes `model/`, assets included. What it returns goes into the summary."""
+
+    def blocks(self, model: M) -> list[nn.Module]:
+        """The repeated layers: the units of gradient checkpointing and of FSDP."""
+        lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+        inner = {id(module) for outer in lists for block in outer for module in block.modules()}
+        return [block for outer in lists if id(outer) not in inner for block in outer]
+
+    def rates(self, model: M) -> dict[nn.Parameter, float]:
+        """Peak learning rates of the parameters that do not use `train.lr`."""
+        return {}
+
+    def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
+        """Validation metrics besides the loss, named without `val_`. The sums of `score` are there if it ran."""
+        return {}
+
+    def scoring(self, assets: Path) -> Scoring | None:
+        """Whether and how much `score` is called."""
+        return None
+
+    def score(self, model: M, examples: list[Any]) -> Scores:
+        """Decodes validation examples, as `Examples.read` gives them."""
+        raise NotImplementedError
+
+    def preview(self, model: M) -> str | None:
+        """Something that the model makes, logged after each epoch."""
+        return None
+
+    def generate(self, model: M, inputs: Sequence[str], output: str | None) -> Iterator[str]:
+        """What `raymill generate` prints for its arguments. A recipe that makes files writes them to `output`."""
+        raise InputError(f"the {self.config.recipe} recipe has nothing to generate")
+
+    def export(self, model: M, folder: Path) -> None:
+        """Writes the model in the form in which it is deployed."""
+        self.save(model, folder)
+
+    @classmethod
+    def demo(cls, folder: Path) -> dict[str, Any]:
+        """Writes small data into `folder`, and returns a config for it that lacks only `recipe` and `output`."""
+        raise InputError("this recipe has no demo")

@@ -1,0 +1,125 @@
+"""The run folder: its names, and which run may go on in it."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raymill import storage
+from raymill.config import Config
+from raymill.config.loading import flatten, to_yaml
+from raymill.engine.checkpoints import STATE, Checkpoint, Damaged
+from raymill.errors import InputError
+
+FORMAT = 1
+FINISHED = ("finished", "stopped_early")
+# Keys that change how or where the work is done, and not its result.
+_FREE = (
+    *("output", "scale.", "generate.", "log.", "data.cache", "train.micro_batch_size", "train.gradient_checkpointing"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.profile", "train.compile"),
+    # The fingerprint decides whether the data is the same.
+    *("data.path", "data.val_path"),
+)
+_LENGTH = ("train.epochs", "train.max_steps")
+_NEW_RUN = "Choose another `output`; `model.init_from={}` starts it from these weights"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    location: str
+
+    def __truediv__(self, name: str) -> str:
+        return storage.join(self.location, name)
+
+    @property
+    def config(self) -> str:
+        return self / "config.yaml"
+
+    @property
+    def metrics(self) -> str:
+        return self / "metrics.csv"
+
+    @property
+    def summary(self) -> str:
+        return self / "summary.json"
+
+    @property
+    def model(self) -> str:
+        return self / "model"
+
+    @property
+    def checkpoints(self) -> str:
+        return self / "checkpoints"
+
+    @property
+    def assets(self) -> str:
+        return storage.join(self.checkpoints, "assets")
+
+    def read_summary(self) -> dict[str, Any]:
+        summary = storage.read_json(self.summary) if storage.exists(self.summary) else {}
+        if not isinstance(summary, dict):
+            raise InputError(f"{self.summary}: not a run's summary")
+        return summary
+
+    def write_config(self, config: Config) -> None:
+        storage.write_bytes(self.config, to_yaml(config.model_dump(mode="json")).encode())
+
+    def check_free_or_run(self) -> None:
+        """A folder with other people's `model/` or `config.yaml` must not lose them."""
+        names = set(storage.list_names(self.location))
+        taken = names & {"config.yaml", "metrics.csv", "summary.json", "model", "checkpoints", "report.html"}
+        if taken and not ("summary.json" in names and "raymill" in self.read_summary().get("versions", {})):
+            raise InputError(f"output: {self.location} holds {min(taken)} but is no raymill run; choose another folder")
+
+    def latest_checkpoint(self, notify: Callable[[str], None]) -> Checkpoint | None:
+        """The newest checkpoint that is whole."""
+        damage = None
+        for checkpoint in reversed(Checkpoint.all(self.checkpoints)):
+            try:
+                if checkpoint.files() is not None:
+                    checkpoint.verify()
+                    return checkpoint
+            except Damaged as error:
+                damage = error
+                notify(f"{error}; falling back to the checkpoint before it")
+        if damage:
+            raise InputError(f"{damage}, and no checkpoint is whole; remove {self.checkpoints} to start again")
+        return None
+
+    def drop_checkpoints_after(self, step: int) -> None:
+        for checkpoint in Checkpoint.all(self.checkpoints):
+            if checkpoint.step > step:
+                checkpoint.delete()
+
+    def newest_state(self) -> dict[str, Any] | None:
+        """The state of the newest checkpoint that has a readable one."""
+        for checkpoint in reversed(Checkpoint.all(self.checkpoints)):
+            try:
+                return json.loads(checkpoint.read(STATE))  # type: ignore[no-any-return]
+            except Damaged:
+                continue
+        return None
+
+    def check_same_config(self, before: Mapping[str, Any], config: Config) -> None:
+        train = config.train
+        any_length = train.schedule == "constant" and not 0 < train.warmup < 1
+        # Evaluations decide where early stopping ends a run.
+        free = [key for key in _FREE if not (train.patience and key == "train.eval_every")]
+        old, new = flatten(before), flatten(config.model_dump(mode="json"))
+        defaults = flatten(config.defaults())  # for keys that the release that began the run did not have
+        changes = [
+            f"{key} was {json.dumps(was)} and is now {json.dumps(new.get(key))}"
+            for key in old | new
+            if (was := old.get(key, defaults.get(key))) != new.get(key)
+            and not (key.startswith(tuple(free)) or (any_length and key in _LENGTH))
+            and {} not in (was, new.get(key))
+        ]
+        if changes:
+            raise InputError(f"{self.location} holds another run: {'; '.join(changes)}. {_NEW_RUN.format(self.location)}")
+
+    def check_same_data(self, before: str, fingerprint: str) -> None:
+        if before != fingerprint:
+            raise InputError(
+                f"{self.location} holds a run on other data: files under data.path or data.val_path were added, "
+                f"removed, renamed or edited. {_NEW_RUN.format(self.location)}"
+            )

@@ -1,0 +1,1 @@
+"""Tensor operations that do less work than the stock ones, for the same result."""
