@@ -1,0 +1,28 @@
+"""A fast trainer on Ray that gives the same loss curve on any number of workers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from raymill.errors import InputError, RaymillError
+
+if TYPE_CHECKING:
+    from raymill.api.models import evaluate, export, generate
+    from raymill.api.training import train
+    from raymill.cluster.datasets import read_zips
+
+# Imported on first use: `--help` and the processes that read data should not wait for torch or Ray.
+_HOMES = {
+    "train": "api.training",
+    "evaluate": "api.models",
+    "generate": "api.models",
+    "export": "api.models",
+    "read_zips": "cluster.datasets",
+}
+
+__all__ = ["InputError", "RaymillError", "evaluate", "export", "generate", "read_zips", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'raymill' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"raymill.{_HOMES[name]}"), name)

@@ -45,7 +45,9 @@ def list_files(location: str) -> list[DataFile]:
         pattern.insert(0, storage.name(root))
         root = storage.parent(root)
     start = len(root.rstrip("/")) + 1
-    files = [DataFile(file.location, file.size, file.modified_ns, file.location[start:]) for file in storage.list_files(root)]
+    files = [
+        DataFile(file.location, file.size, file.modified_ns, file.location[start:]) for file in storage.list_files(root)
+    ]
     return [file for file in files if not is_litter(file.name) and _matches(file.name.split("/"), pattern)]
 
 
@@ -63,7 +65,9 @@ def find_files(location: str, suffixes: tuple[str, ...]) -> list[DataFile]:
 def nothing_at(location: str, suffixes: tuple[str, ...]) -> InputError:
     if not storage.exists(location):
         return InputError(f"{location} does not exist, and matches no {' or '.join(suffixes)} file")
-    return InputError(f"{location} {'holds no' if storage.is_folder(location) else 'is no'} {' or '.join(suffixes)} file")
+    return InputError(
+        f"{location} {'holds no' if storage.is_folder(location) else 'is no'} {' or '.join(suffixes)} file"
+    )
 
 
 def _content_hash(file: DataFile, whole: bool) -> str:

@@ -64,6 +64,7 @@ class Indexer:
     def __init__(self, cache: str, mapper: Mapper = map_in_processes, skip_bad: bool = False, output: str = "") -> None:
         self.cache = cache
         self.skipped: list[str] = []
+        self.notices: list[str] = []
         self._mapper = mapper
         self._skip_bad = skip_bad
         self._own_folders = tuple(storage.join(folder, "") for folder in (cache, output) if folder)
@@ -90,7 +91,12 @@ class Indexer:
         if known not in self._fingerprints:
             self._fingerprints[known] = data_files.fingerprint(files)
         # The time stamps catch an edit that the samples of a huge file miss.
-        key = (CACHE_VERSION, self._fingerprints[known], [(file.location, file.modified_ns) for file in files], settings)
+        key = (
+            CACHE_VERSION,
+            self._fingerprints[known],
+            [(file.location, file.modified_ns) for file in files],
+            settings,
+        )
         return storage.join(self.cache, data_files.digest(key))
 
     def scan(self, files: Sequence[DataFile], settings: object, tasks: Callable[[], Sequence[Task]]) -> Index:

@@ -48,7 +48,13 @@ def model_of(recipe: Recipe[Any, Any], assets: Path, checkpoint: Checkpoint) -> 
 
 
 def deliver(
-    job: Job, learner: Learner, progress: Progress, final: Evaluation, step: int, micro_batch_size: int, facts: dict[str, Any]
+    job: Job,
+    learner: Learner,
+    progress: Progress,
+    final: Evaluation,
+    step: int,
+    micro_batch_size: int,
+    facts: dict[str, Any],
 ) -> dict[str, Any]:
     """Saves the weights of `step`, which the learner holds. The summary comes last, as it marks the run finished."""
     folder, model, device = RunFolder(job.config.output), learner.model, learner.team.device

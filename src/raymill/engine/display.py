@@ -17,7 +17,9 @@ _RECENT_STEPS = 50
 def figures(values: Mapping[str, object]) -> str:
     """The validation figures among `values`."""
     shown = {name: value for name, value in values.items() if name.startswith("val_") and value is not None}
-    return "  ".join(f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in shown.items())
+    return "  ".join(
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in shown.items()
+    )
 
 
 class Display:

@@ -30,7 +30,9 @@ class Job:
     @cached_property
     def plan(self) -> Plan:
         examples, train = self.corpus.train, self.config.train
-        return Plan(examples.lengths, train.batch_size, self.config.seed, examples.pack_length, train.max_steps_per_epoch)
+        return Plan(
+            examples.lengths, train.batch_size, self.config.seed, examples.pack_length, train.max_steps_per_epoch
+        )
 
     @property
     def steps(self) -> int:

@@ -115,7 +115,9 @@ class RunFolder:
             and {} not in (was, new.get(key))
         ]
         if changes:
-            raise InputError(f"{self.location} holds another run: {'; '.join(changes)}. {_NEW_RUN.format(self.location)}")
+            raise InputError(
+                f"{self.location} holds another run: {'; '.join(changes)}. {_NEW_RUN.format(self.location)}"
+            )
 
     def check_same_data(self, before: str, fingerprint: str) -> None:
         if before != fingerprint:

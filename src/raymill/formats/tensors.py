@@ -25,7 +25,9 @@ _STORAGES = {"Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1", "Byte": "u1
 _STORAGES |= {"Double": "f8", "Float": "f4", "Half": "f2", "BFloat16": "V2"}
 
 
-def _tensor(stored: tuple[np.dtype, bytes], offset: int, shape: tuple[int, ...], strides: Any, *rest: Any) -> np.ndarray:
+def _tensor(
+    stored: tuple[np.dtype, bytes], offset: int, shape: tuple[int, ...], strides: Any, *rest: Any
+) -> np.ndarray:
     dtype, content = stored
     if len(rest) > 2 and isinstance(rest[2], np.dtype):  # dtypes that are newer than the storage classes
         dtype, rest = rest[2], rest[1:]
@@ -46,7 +48,7 @@ _GLOBALS: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    "collections.OrderedDict": lambda: {},
+    "collections.OrderedDict": dict,
     "torch.Size": lambda sizes: sizes,
     "_codecs.encode": lambda text, _: text.encode("latin-1"),
     "__builtin__.bytes": lambda: b"",

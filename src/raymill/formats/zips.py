@@ -84,7 +84,9 @@ def unpack(raw: bytes, stored_size: int, size: int, crc: int) -> bytes:
 
 def read_raw(location: str, entries: list[Entry]) -> list[bytes]:
     """The byte range of each entry, for `unpack`, which refuses those that are too large to be read here."""
-    ranges = [(entry.offset, min(entry.span, 2 * MAX_ENTRY_BYTES) * (entry.size <= MAX_ENTRY_BYTES)) for entry in entries]
+    ranges = [
+        (entry.offset, min(entry.span, 2 * MAX_ENTRY_BYTES) * (entry.size <= MAX_ENTRY_BYTES)) for entry in entries
+    ]
     return storage.read_ranges(location, ranges)
 
 

@@ -112,7 +112,9 @@ def _flash_shares_keys() -> bool:
     return "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, reach: tuple[int, int]) -> Tensor:
+def _flash(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, reach: tuple[int, int]
+) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     groups = query.shape[1] // key.shape[1]

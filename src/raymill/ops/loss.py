@@ -56,7 +56,9 @@ class _CrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradient on the spot, while its logits exist."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, targets: Tensor, options: _Options, *weights: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, hidden: Tensor, targets: Tensor, options: _Options, *weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
         with_gradient = options.recording and any(ctx.needs_input_grad)
         cast = [weight.to(options.dtype) for weight in weights]
         sizes = [len(weight) for weight in weights]

@@ -1,0 +1,165 @@
+"""`raymill train`: decide whether the run may go on, index its data, and hand it to an engine."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from raymill import storage
+from raymill.api.loading import load_recipe, with_start
+from raymill.config import Config
+from raymill.config.loading import Source
+from raymill.data import files
+from raymill.data.index import Indexer, Mapper, map_in_processes
+from raymill.engine import delivery, hardware, loop, ownership
+from raymill.engine.checkpoints import Checkpoint
+from raymill.engine.display import Display
+from raymill.engine.job import Host, Job
+from raymill.engine.recipe import Recipe
+from raymill.engine.run_folder import FINISHED, RunFolder
+from raymill.engine.signals import stop_requests
+from raymill.engine.team import Team
+from raymill.errors import Diverged, InputError, Interrupted, blame
+
+
+def on_cluster() -> bool:
+    """Inside a Ray job, with RAY_ADDRESS set, or in a program that has started Ray."""
+    ray = sys.modules.get("ray")
+    return bool(os.environ.get("RAY_ADDRESS")) or (ray is not None and ray.is_initialized())
+
+
+def uses_ray(config: Config) -> bool:
+    engine = config.scale.engine
+    return engine == "ray" or (engine == "auto" and (config.scale.workers > 1 or on_cluster()))
+
+
+def index(recipe: Recipe[Any, Any], cache: str, mapper: Mapper = map_in_processes) -> tuple[Job, Indexer]:
+    data = recipe.config.data
+    indexer = Indexer(cache, mapper, data.skip_bad, recipe.config.output)
+    corpus = recipe.index(indexer)
+    if not len(corpus.train):
+        raise InputError(f"data.path: {data.path} holds no examples to train on")
+    if recipe.start:
+        indexer.entry(files.list_files(recipe.start), None)  # frozen weights are not in a checkpoint
+    val = corpus.val.sample(data.max_val_examples) if corpus.val else None
+    if val is None and data.val_path:
+        raise InputError(f"data.val_path: {data.val_path} holds no examples")
+    if val is None and recipe.config.train.patience:
+        raise InputError("train.patience needs validation data: set data.val_path or data.val_fraction")
+    corpus = replace(corpus, train=corpus.train.sample(data.max_train_examples), val=val)
+    return Job(recipe, corpus, indexer.fingerprint, len(indexer.skipped)), indexer
+
+
+def describe(job: Job) -> str:
+    corpus, plan = job.corpus, job.plan
+    packs = f" in {plan.rows_per_epoch:,} packs, {plan.fill:.1%} full" if plan.fill else ""
+    return (
+        f"{len(corpus.train):,} training examples ({corpus.train.lengths.sum():,} tokens{packs}), "
+        f"{len(corpus.val or ()):,} for validation; {job.steps:,} steps"
+    )
+
+
+def _earlier(folder: RunFolder, config: Config) -> tuple[dict[str, Any], str | None]:
+    """The summary of the run in the folder and its data's fingerprint, if it has a result or a checkpoint to lose."""
+    summary, state = folder.read_summary(), folder.newest_state()
+    if state:
+        folder.check_same_config(state["config"], config)
+        return summary, state["fingerprint"]
+    if summary.get("status") in FINISHED:
+        folder.check_same_config(load_recipe(folder.config).config.model_dump(mode="json"), config)
+        return summary, summary["data_fingerprint"]
+    if not Checkpoint.all(folder.checkpoints):
+        storage.delete(folder / "start")
+    return summary, None
+
+
+def _is_done(folder: RunFolder, job: Job, summary: dict[str, Any], rewind: int | None) -> bool:
+    finished, state = summary.get("status") in FINISHED, folder.newest_state()
+    reached = summary["steps"] if finished else state["progress"]["step"] if state else 0
+    if rewind is not None and finished:
+        raise InputError(f"{folder.location} has finished; `model.init_from` starts a new run from its checkpoint")
+    if (reached if rewind is None else rewind) > job.steps:
+        raise InputError(f"{folder.location} has reached step {reached}, and this config ends at step {job.steps}")
+    if finished and (reached == job.steps or summary["status"] == "stopped_early"):
+        return True
+    if finished and getattr(folder.latest_checkpoint(lambda _: None), "step", None) != reached:
+        raise InputError(f"{folder.location} has finished and lacks its last checkpoint; use model.init_from")
+    return False
+
+
+def prepare_run(
+    recipe: Recipe[Any, Any], owner: str, say: Callable[[str], None], mapper: Mapper, rewind: int | None = None
+) -> Job | dict[str, Any]:
+    """The job for a folder that this process holds, or the summary if its run is finished."""
+    config, folder = recipe.config, RunFolder(recipe.config.output)
+    summary, fingerprint = _earlier(folder, config)
+    job, indexer = index(with_start(recipe, folder), config.data.cache or folder / "cache", mapper)
+    if fingerprint:
+        folder.check_same_data(fingerprint, job.fingerprint)
+    if _is_done(folder, job, summary, rewind):
+        say(f"{folder.location} has finished already")
+        return summary
+    if rewind is not None:
+        with blame("--from-checkpoint"):
+            Checkpoint.of(folder.checkpoints, rewind).verify()
+        folder.drop_checkpoints_after(rewind)
+    for notice in (*indexer.notices, describe(job)):
+        say(notice)
+    if indexer.skipped:
+        say(f"data.skip_bad leaves out {len(indexer.skipped):,} bad records; the first: {indexer.skipped[0]}")
+    delivery.write_summary(folder, {"status": "running"})
+    folder.write_config(config)
+    if not fingerprint:
+        storage.delete(folder.assets)
+        storage.copy_folder(job.corpus.assets, folder.assets)
+    # A resumed run keeps the tokenizer and architecture with which it began.
+    return replace(job, corpus=replace(job.corpus, assets=folder.assets), owner=owner)
+
+
+@contextmanager
+def recording_failure(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+        status = "interrupted" if stopped else "diverged" if isinstance(error, Diverged) else "failed"
+        with suppress(OSError, InputError):
+            if folder.read_summary().get("status") == "running":
+                delivery.write_summary(folder, {"status": status, "error": str(error)})
+        raise
+
+
+def train(config: Source, overrides: Sequence[str] = (), *, from_checkpoint: int | None = None) -> dict[str, Any]:
+    """Trains, or resumes, the run that a config file or mapping describes. Returns its summary.
+
+    `overrides` are `key=value` strings. `from_checkpoint` is the step of a checkpoint to go back to.
+    """
+    recipe = load_recipe(config, overrides)
+    scale, folder = recipe.config.scale, RunFolder(recipe.config.output)
+    folder.check_free_or_run()
+    with ExitStack() as stack:
+        display = stack.enter_context(closing(Display()))
+        mapper: Mapper = map_in_processes
+        if uses_ray(recipe.config):
+            from raymill.cluster import resources, session, training
+
+            if on_cluster():
+                resources.place(scale, stack.enter_context(session.connect()))
+                mapper = training.map_in_tasks
+            else:
+                resources.check_memory(scale.workers)
+        else:
+            device = hardware.local_device(scale.device)
+        owner = stack.enter_context(ownership.own(folder.location))
+        job = prepare_run(recipe, owner, display.say, mapper, from_checkpoint)
+        if not isinstance(job, Job):
+            return job
+        stack.enter_context(recording_failure(folder))
+        if not uses_ray(recipe.config):
+            stopping = stack.enter_context(stop_requests())
+            return loop.run(job, Host(Team(device), display, stopping.is_set)) or {}
+        ray = stack.enter_context(session.connect(scale.workers))
+        stopping = stack.enter_context(stop_requests())
+        return training.train(job, ray, resources.place(scale, ray), display, stopping.is_set)

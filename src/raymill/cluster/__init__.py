@@ -1,0 +1,11 @@
+"""Everything that imports Ray."""
+
+import os
+
+# Ray reads these when it is imported. raymill reports progress itself, and Ray's pace would delay each run's end.
+for _name, _value in {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}.items():
+    os.environ.setdefault(_name, _value)

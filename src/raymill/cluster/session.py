@@ -1,0 +1,130 @@
+"""Joining a cluster, or starting a private Ray that listens on loopback only and contacts nothing."""
+
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import joblib
+import ray
+from ray._private import ray_constants
+
+from raymill.errors import InputError
+
+# Batches are small and few are in flight. Ray's default would claim a third of the memory.
+_OBJECT_STORE_BYTES = 1 << 30
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# What a worker needs to reach the hub and object stores as the user does. It is passed on and never stored.
+_PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+
+
+@dataclass(frozen=True)
+class Session:
+    scratch: str | None = None  # a private folder, if the Ray is raymill's own
+
+    @property
+    def embedded(self) -> bool:
+        return self.scratch is not None
+
+
+_embedded: Session | None = None
+
+
+def secrets_for_workers() -> dict[str, str]:
+    return {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _initialised(**options: object) -> Iterator[None]:
+    terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(logging_level=logging.ERROR, **options)
+        yield
+    finally:
+        ray.shutdown()
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, terminate)  # ray.init replaced it
+
+
+@contextmanager
+def _embed(cpus: int) -> Iterator[Session]:
+    global _embedded
+    with ExitStack() as stack:
+        # Not TMPDIR: a long one would push Ray's socket paths past the kernel's limit.
+        scratch = tempfile.mkdtemp(prefix="raymill-", dir=os.environ.get("RAY_TMPDIR", "/tmp"))
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        # Without this file in its HOME, a head node asks cloud metadata services where it is.
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        private = {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+            "RAY_TRAIN_METRICS_ENABLED": "0",
+            "GLOO_SOCKET_IFNAME": _LOOPBACK,
+            "NCCL_SOCKET_IFNAME": _LOOPBACK,
+        }
+        stack.enter_context(_environment(private))
+        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+        ray_constants.ENABLE_RAY_CLUSTER = False  # it was read when Ray was imported
+        for_workers = {"HOME": str(Path.home())}
+        with _environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}):
+            stack.enter_context(
+                _initialised(
+                    address="local",
+                    num_cpus=cpus,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    runtime_env={"env_vars": for_workers},
+                    _node_ip_address="127.0.0.1",
+                    _temp_dir=scratch,
+                )
+            )
+        _embedded = Session(scratch)
+        try:
+            yield _embedded
+        finally:
+            _embedded = None
+
+
+@contextmanager
+def connect(cpus: int = 1) -> Iterator[Session]:
+    """The Ray of this process, else the one at RAY_ADDRESS, else an embedded one that declares at least `cpus`."""
+    address = os.environ.get("RAY_ADDRESS", "")
+    if ray.is_initialized():
+        yield _embedded or Session()
+    elif address.startswith(("http://", "https://", "ray://")):
+        raise InputError(f"RAY_ADDRESS is {address}, which takes jobs; send this one with `ray job submit`")
+    elif address:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(_initialised(address=address))
+            except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+                raise InputError(f"RAY_ADDRESS: cannot join the cluster at {address}: {error}") from error
+            yield Session()
+    else:
+        with _embed(max(cpus, joblib.cpu_count())) as session:
+            yield session

@@ -1,0 +1,36 @@
+"""The recipes, and how one is found by name."""
+
+import difflib
+import importlib
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from raymill.errors import InputError
+
+if TYPE_CHECKING:
+    from raymill.engine.recipe import Recipe
+
+BUILT_IN = {
+    "multipack": "raymill.recipes.multipack.recipe:Multipack",
+}
+
+
+def find(name: object) -> "type[Recipe[Any, Any]]":
+    if not isinstance(name, str) or (name not in BUILT_IN and ":" not in name):
+        nearest = difflib.get_close_matches(str(name), BUILT_IN, 1)
+        problem = "required" if name is None else f"{name!r} is unknown"
+        choices = f"choose {', '.join(BUILT_IN)}, or my_package.module:MyRecipe"
+        raise InputError(f"recipe: {problem}; {f'did you mean {nearest[0]}?' if nearest else choices}")
+    from raymill.engine.recipe import Recipe
+
+    module, _, attribute = BUILT_IN.get(name, name).partition(":")
+    if name not in BUILT_IN and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # as for `python script.py`, a module beside the user needs no install
+    try:
+        found = getattr(importlib.import_module(module), attribute, None)
+    except (ImportError, ValueError, TypeError) as error:
+        raise InputError(f"recipe: cannot import {module!r}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Recipe)):
+        raise InputError(f"recipe: {module} has no subclass of raymill.engine.recipe.Recipe named {attribute!r}")
+    return found

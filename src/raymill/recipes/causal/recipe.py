@@ -1,0 +1,136 @@
+"""What multipack, lora and gpt have in common."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from raymill import storage
+from raymill.data.examples import Corpus, Examples, split
+from raymill.data.files import DataFile
+from raymill.data.index import Indexer
+from raymill.engine.recipe import Recipe
+from raymill.errors import InputError
+from raymill.recipes.causal import sampling, settings, text, vocabulary, weights
+from raymill.recipes.causal.model import CausalLM
+from raymill.recipes.causal.source import ADAPTER, Source, base_of
+
+C = TypeVar("C", bound=settings.Config)
+
+_LEAST_ADDED_RATE = 1e-3
+
+
+class CausalRecipe(Recipe[C, CausalLM]):
+    @property
+    def _key(self) -> str:
+        return "model.init_from" if self.start else "model.name"
+
+    @property
+    def _weights(self) -> str | None:
+        """Where the first weights are, unless they are random."""
+        model = self.config.model
+        if self.start or not isinstance(model, settings.Pretrained):
+            return self.start
+        return None if model.from_scratch or model.name.startswith("arch:") else model.name
+
+    def open_source(self) -> Source:
+        model = self.config.model
+        source = Source.open(self._key, self.start or getattr(model, "name", ""), model.overrides)
+        return source if self._weights else replace(source, notes={})
+
+    def row_length(self, source: Source) -> int:
+        """The most tokens of one piece of plain text."""
+        return min(self.config.data.max_length, source.context or self.config.data.max_length)
+
+    def index_text(self, indexer: Indexer, files: Sequence[DataFile], source: Source) -> tuple[Examples, np.ndarray]:
+        data = self.config.data
+        options = text.TextSettings(
+            indexer.share(source.write_tokenizer), data.text_column, self.row_length(source), source.context
+        )
+        examples, documents = text.index_text(indexer, files, options)
+        source.notes.setdefault("chat", text.holds_chats(files))
+        return replace(examples, pack_length=data.max_length), documents
+
+    def corpus(self, indexer: Indexer, source: Source, train: Examples, documents: np.ndarray | None) -> Corpus:
+        """Adds the validation data: `data.val_path`, or a share of the documents."""
+        data = self.config.data
+        if data.val_path:
+            return Corpus(
+                train, self.examples_at(indexer, "data.val_path", data.val_path, source), indexer.share(source.write)
+            )
+        return Corpus(*split(train, data.val_fraction, documents), indexer.share(source.write))
+
+    @abstractmethod
+    def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
+        """The validation examples at a location."""
+
+    def validation(self, indexer: Indexer, location: str) -> Examples:
+        return self.examples_at(indexer, "--data", location, self.open_source())
+
+    def build(self, assets: Path, frozen: torch.dtype) -> CausalLM:
+        lora, base = getattr(self.config.model, "lora", None), self._weights
+        start = storage.local_folder(self.start) if self.start else None
+        adapter = start if start and (start / ADAPTER).exists() else None
+        base = base_of(adapter) if adapter else base
+        lm = weights.load(assets, self._key, base, frozen if lora else torch.float32)
+        if adapter or lora:
+            from raymill.recipes.causal import adapters  # peft takes seconds to import
+
+            adapters.restore(lm, adapter, lora) if adapter else adapters.add(lm, lora)  # type: ignore[arg-type]
+        model = self.wrap(lm, assets, base if lora else None)
+        if (first := model.notes.get("added_from")) is not None:
+            vocabulary.split(lm, first)
+        return model
+
+    def wrap(self, lm: Any, assets: Path, base: str | None) -> CausalLM:
+        return CausalLM(lm, assets, base)
+
+    def blocks(self, model: CausalLM) -> list[nn.Module]:
+        return model.blocks
+
+    def rates(self, model: CausalLM) -> dict[nn.Parameter, float]:
+        train = self.config.train
+        rate = getattr(train, "added_lr", None) or (max(train.lr, _LEAST_ADDED_RATE) if self._weights else train.lr)
+        return {layer.added: rate for layer in vocabulary.layers(model.lm) if hasattr(layer, "added")}
+
+    def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
+        per_byte = {"bits_per_byte": sums["loss"] / math.log(2) / sums["bytes"]} if sums.get("bytes") else {}
+        return {"accuracy": sums["right"] / sums["count"], **per_byte}
+
+    def save(self, model: CausalLM, folder: Path) -> None:
+        if model.base:
+            from raymill.recipes.causal import adapters
+
+            adapters.save(model, folder)
+        else:
+            weights.save(model, folder)
+
+    def export(self, model: CausalLM, folder: Path) -> None:
+        if model.base:
+            from raymill.recipes.causal import adapters
+
+            adapters.merge(model.lm)
+        weights.save(model, folder)
+
+    def continue_text(self, model: CausalLM, prompt: str, **options: Any) -> str:
+        """A chat model's answer to a prompt, or else the prompt and what follows it."""
+        encoder, chat = model.encoder, self.config.generate.chat
+        if model.notes.get("chat") if chat is None else chat:
+            (ids,) = encoder.ids([encoder.render([{"role": "user", "content": prompt}], True)])
+            return str(encoder.backend.decode(sampling.sample(model, ids, self.config.generate, **options)))
+        ids = encoder.opening + encoder.ids([prompt])[0] or [encoder.eos]
+        tokens = ids + sampling.sample(model, ids, self.config.generate, **options)
+        # Decoded together, as a token's spacing can depend on the one before.
+        return prompt + str(encoder.backend.decode(tokens)[len(encoder.backend.decode(ids)) :])
+
+    def generate(self, model: CausalLM, inputs: Sequence[str], output: str | None) -> Iterator[str]:
+        if output:
+            raise InputError("--output: this recipe prints its result")
+        for prompt in inputs or [self.config.generate.prompt]:
+            yield self.continue_text(model, prompt)

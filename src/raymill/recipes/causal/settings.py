@@ -1,0 +1,105 @@
+"""The keys that the causal recipes share."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from raymill import config, storage
+from raymill.config.schema import Fraction
+
+
+def hub_name_or_location(name: str) -> str:
+    """A folder is made absolute, as a `Location` is; a hub name stays."""
+    location = storage.resolve(name)
+    is_path = name.startswith((".", "/", "~")) or storage.is_remote(name) or storage.exists(location)
+    return location if is_path else name
+
+
+class Lora(config.Section):
+    r: PositiveInt = 8
+    """The adapter's rank."""
+    alpha: PositiveFloat = 32
+    """The adapter's output is scaled by `alpha / r`."""
+    dropout: Fraction = 0.1
+    """Dropout on the adapter's input."""
+    targets: Annotated[list[str], Field(min_length=1)] | None = None
+    """Names of the layers to adapt, or `all-linear`; by default peft's choice for the architecture."""
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class Model(config.Model):
+    overrides: dict[str, Any] = Field(default={})
+    """Fields of the transformers config."""
+
+
+class Pretrained(Model):
+    name: str
+    """A hub name or a folder. `arch:TYPE`, such as `arch:qwen3`, is a new model of that type that reads bytes."""
+    from_scratch: bool = False
+    """Keep the architecture and the tokenizer, and start from random weights."""
+    lora: Lora | None = None
+    """Train a LoRA adapter; null trains all weights."""
+
+    _resolve_name = field_validator("name")(hub_name_or_location)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_default_adapter_on_random_weights(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (values.get("from_scratch") or str(values.get("name")).startswith("arch:")):
+            return {"lora": None} | values
+        return values
+
+    @model_validator(mode="after")
+    def _check_start(self) -> Self:
+        if self.from_scratch and self.init_from:
+            raise ValueError("from_scratch and init_from exclude each other")
+        if self.lora and (self.from_scratch or (self.name.startswith("arch:") and not self.init_from)):
+            raise ValueError("an adapter on frozen random weights cannot learn much; set model.lora to null")
+        return self
+
+
+class Data(config.Data):
+    max_length: Annotated[int, Field(ge=2)]
+    """The tokens of a row."""
+    text_column: str = "text"
+    """The column of a JSONL or parquet file that holds plain text."""
+
+
+class Train(config.Train):
+    added_lr: PositiveFloat | None = None
+    """The peak rate of the embedding rows of added tokens; by default `lr`, and in a pretrained model at least 1e-3."""
+
+
+class Generate(config.Section):
+    prompt: str = ""
+    """The text to continue, when the command gives none."""
+    chat: bool | None = None
+    """Whether the prompt is a user's message to answer; by default, whether the model was trained on chats."""
+    length: PositiveInt = 256
+    """The most tokens to add."""
+    temperature: NonNegativeFloat = 1.0
+    """0 takes the likeliest token."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 0.6
+    """Draw from the likeliest tokens that together have this probability."""
+    top_k: NonNegativeInt = 10
+    """Draw from this many of the likeliest tokens; 0 for all."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the draws."""
+
+
+class Config(config.Config):
+    data: Data
+    model: Model = Model()
+    generate: Generate = Generate()

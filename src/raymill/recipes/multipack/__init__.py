@@ -1,0 +1,1 @@
+"""Packed causal-LM training: speech codes to text, and text."""
