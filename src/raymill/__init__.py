@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from raymill.api.models import evaluate, export, generate
     from raymill.api.training import train
     from raymill.cluster.datasets import read_zips
+    from raymill.cluster.npz import read_npz
+    from raymill.cluster.tfrecords import read_tfrecords
 
 # Imported on first use: `--help` and the processes that read data should not wait for torch or Ray.
 _HOMES = {
@@ -17,9 +19,21 @@ _HOMES = {
     "generate": "api.models",
     "export": "api.models",
     "read_zips": "cluster.datasets",
+    "read_npz": "cluster.npz",
+    "read_tfrecords": "cluster.tfrecords",
 }
 
-__all__ = ["InputError", "RaymillError", "evaluate", "export", "generate", "read_zips", "train"]
+__all__ = [
+    "InputError",
+    "RaymillError",
+    "evaluate",
+    "export",
+    "generate",
+    "read_npz",
+    "read_tfrecords",
+    "read_zips",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

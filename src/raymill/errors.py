@@ -43,3 +43,12 @@ def blame(where: str, *causes: type[BaseException]) -> Iterator[None]:
         yield
     except (InputError, *causes) as error:
         raise InputError(f"{where}: {error}") from error
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around the imports of an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(f"{error.name} is not installed; run: pip install 'raymill[{extra}]'") from error

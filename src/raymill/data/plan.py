@@ -6,6 +6,7 @@ so every epoch has the same number of steps, and any step is found by building o
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -60,7 +61,7 @@ class Plan:
             place = int(np.searchsorted(firsts, row, "right")) - 1
             window = self._window(epoch, int(windows[place]))
             starts = window.starts[row - firsts[place] : stop - firsts[place] + 1].tolist()
-            rows += [window.ids[start:end] for start, end in zip(starts, starts[1:], strict=False)]
+            rows += [window.ids[start:end] for start, end in pairwise(starts)]
             row += len(starts) - 1
         return rows
 

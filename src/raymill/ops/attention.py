@@ -78,7 +78,7 @@ def attend_padded(
     softcap: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """Attention over `[examples, heads, width, size]`. `mask` is true where a key is seen, or is added to the scores."""
+    """Attention over `[examples, heads, width, size]`. `mask` is true for keys seen, or is added to the scores."""
     groups = query.shape[1] // key.shape[1]
     fused = not softcap and not (dropout and query.is_cpu)
     if causal and (mask is not None or not fused):

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 
 BUILT_IN = {
     "multipack": "raymill.recipes.multipack.recipe:Multipack",
+    "distill": "raymill.recipes.distill.recipe:Distill",
+    "lora": "raymill.recipes.lora.recipe:Lora",
+    "seq2seq": "raymill.recipes.seq2seq.recipe:Seq2Seq",
+    "gpt": "raymill.recipes.gpt.recipe:Gpt",
 }
 
 

@@ -132,7 +132,7 @@ class Encoder:
         before, found, after = self.render(probed, False, tools).partition(_PROBE)
         if not found or not text.endswith(after):
             raise InputError(f"the chat template does not show where message {at + 1} lies")
-        start = len(os.path.commonprefix([before, text]))
+        start = len(os.path.commonprefix([before, text]))  # noqa: RUF071 (these are no paths)
         # What a model has to write after the generation prompt, such as an empty thought, is its turn too.
         if at and text.startswith(prompt := self.render(messages[:at], True, tools)):
             start = min(start, len(prompt)) if prompt != self.render(messages[:at], False, tools) else start

@@ -1,7 +1,9 @@
 """The `raymill` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import importlib
 import json
 import os
+import pkgutil
 import re
 import sys
 from typing import Annotated, Any
@@ -9,9 +11,15 @@ from typing import Annotated, Any
 import typer
 
 import raymill
+from raymill.cli import prepare
 from raymill.errors import RaymillError
 
 app = typer.Typer(help=raymill.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_prepare = typer.Typer(help="Turn raw material into shards to train on.", no_args_is_help=True)
+for _module in pkgutil.iter_modules(prepare.__path__):
+    _prepare.command(_module.name)(importlib.import_module(f"{prepare.__name__}.{_module.name}").command)
+app.add_typer(_prepare, name="prepare")
 
 ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON file.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]

@@ -1,0 +1,1 @@
+"""raymill beside its baselines. Run `python -m benchmarks --help`."""

@@ -1,0 +1,138 @@
+"""Runs the sides of a comparison in turn, each in a process of its own, and reports their ratios."""
+
+import csv
+import multiprocessing
+import resource
+import shutil
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: str
+    scratch: Path  # shared by the sides of one comparison
+    data: Path | None  # the folder of real inputs, if one was given
+
+
+@dataclass(frozen=True)
+class Sample:
+    seconds: float
+    work: float = 1.0  # in the comparison's unit
+    check: float | None = None  # a figure, such as the first loss, on which the sides that give one must agree
+    note: str = ""
+
+
+# A side sets itself up, warms up, and then yields a sample for each round. It must be picklable.
+Side = Callable[[Setting], Iterator[Sample]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    unit: str
+    sides: Mapping[str, Side]  # raymill's comes first
+    prepare: Callable[[Setting], None] | None = None  # writes the inputs to the scratch folder
+    needs_data: bool = False
+    tolerance: float = 1e-3
+
+
+def timed(work: Callable[[], Any], device: str = "cpu") -> tuple[float, Any]:
+    import torch
+
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    began = time.perf_counter()
+    result = work()
+    wait()
+    return time.perf_counter() - began, result
+
+
+def train_rows(config: dict[str, Any], setting: Setting) -> list[dict[str, float]]:
+    """metrics.csv of a fresh run through `raymill.train`."""
+    import raymill
+
+    output = setting.scratch / f"run-{time.monotonic_ns()}"
+    raymill.train(config | {"output": str(output)}, [f"scale.device={setting.device}"])
+    with open(output / "metrics.csv") as file:
+        rows = [{name: float(cell) for name, cell in row.items() if cell} for row in csv.DictReader(file)]
+    shutil.rmtree(output)
+    return rows
+
+
+def product_limit(multiplications: float, work: float, setting: Setting) -> Iterator[Sample]:
+    """The time of that many multiply-adds at the best rate of one large matrix product on this machine."""
+    import torch
+
+    from raymill.ops.linear import product
+
+    size, dtype = (8192, torch.bfloat16) if setting.device == "cuda" else (2048, torch.float32)
+    matrix = torch.randn(size, size, dtype=dtype, device=setting.device)
+    while True:
+        seconds = min(timed(lambda: product(matrix, matrix), setting.device)[0] for _ in range(4))
+        yield Sample(seconds * multiplications / size**3, work, note=f"{2 * size**3 / seconds / 1e9:,.0f} GFLOP/s")
+
+
+def _serve(side: Side, setting: Setting, pipe: Any) -> None:
+    try:
+        samples = side(setting)
+        while pipe.recv():
+            pipe.send(next(samples))
+        if setting.device == "cuda":
+            import torch
+
+            pipe.send(torch.cuda.max_memory_allocated())
+        else:
+            pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    except Exception:
+        pipe.send(RuntimeError(traceback.format_exc()))
+
+
+def _ask(pipe: Any, more: bool) -> Any:
+    pipe.send(more)
+    if isinstance(answer := pipe.recv(), Exception):
+        raise answer
+    return answer
+
+
+def compare(comparison: Comparison, setting: Setting, rounds: int) -> Iterator[str]:
+    """The rows of a Markdown table."""
+    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    if comparison.prepare:  # elsewhere, as a new process's peak memory starts from its parent's
+        preparing = context.Process(target=comparison.prepare, args=(setting,))
+        preparing.start()
+        preparing.join()
+    try:
+        for name, side in comparison.sides.items():
+            pipes[name], theirs = context.Pipe()
+            processes.append(context.Process(target=_serve, args=(side, setting, theirs)))
+            processes[-1].start()
+            theirs.close()
+        taken = [{name: _ask(pipe, True) for name, pipe in pipes.items()} for _ in range(rounds)]
+        peaks = {name: _ask(pipe, False) for name, pipe in pipes.items()}
+    finally:
+        for process in processes:
+            process.terminate()
+    checks = {name: sample.check for name, sample in taken[0].items() if sample.check is not None}
+    if checks and max(checks.values()) - min(checks.values()) > comparison.tolerance * abs(max(checks.values())):
+        raise RuntimeError(f"{comparison.name}: the sides do not compute the same thing: {checks}")
+    rates = {name: [samples[name].work / samples[name].seconds for samples in taken] for name in pipes}
+    ours = statistics.median(next(iter(rates.values())))
+    for name, measured in rates.items():
+        rate = statistics.median(measured)
+        cells = [
+            comparison.name,
+            name,
+            f"{rate:,.4g} {comparison.unit}/s",
+            f"{(max(measured) - min(measured)) / rate:.0%}",
+        ]
+        yield (
+            "| "
+            + " | ".join([*cells, f"{ours / rate:.2f}×", f"{peaks[name] / 2**30:.2f} GiB", taken[-1][name].note])
+            + " |"
+        )

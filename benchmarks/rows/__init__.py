@@ -1,0 +1,1 @@
+"""Each module has `comparisons(device)`, whose names start with its own."""
