@@ -39,9 +39,10 @@ class BadRecords(InputError):
 @contextmanager
 def blame(where: str, *causes: type[BaseException]) -> Iterator[None]:
     """Turns an `InputError`, or any of `causes`, into an `InputError` that starts with `where`."""
+    caught: tuple[type[BaseException], ...] = (InputError, *causes)
     try:
         yield
-    except (InputError, *causes) as error:
+    except caught as error:
         raise InputError(f"{where}: {error}") from error
 
 
@@ -51,4 +52,5 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        # With raymill installed, pip reads the extra from its metadata and fetches only what is missing.
         raise InputError(f"{error.name} is not installed; run: pip install 'raymill[{extra}]'") from error

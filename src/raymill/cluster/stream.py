@@ -47,7 +47,7 @@ def _decode(header: str, content: bytes) -> Loaded:
 @lru_cache(4)
 def _fetch(loader: "ray.ObjectRef[Loader]") -> Loader:
     """Kept, so that a reading process builds each of the plan's windows once."""
-    return ray.get(loader)  # type: ignore[no-any-return]
+    return ray.get(loader)
 
 
 def _read(loader: "ray.ObjectRef[Loader]", steps: range) -> Iterator[pa.Table]:

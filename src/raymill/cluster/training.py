@@ -1,7 +1,9 @@
 """The Ray engine: the loop in TorchTrainer workers, started again when a worker or a node is lost."""
 
+import os
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
@@ -12,6 +14,7 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 
 from raymill.cluster import resources
 from raymill.cluster.mailbox import POLL_SECONDS, open_mailbox, stop_orders
@@ -35,9 +38,17 @@ def map_in_tasks(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
         return [call() for call in calls]
     task = ray.remote(lambda call: call())
     try:
-        return ray.get([task.remote(call) for call in calls])  # type: ignore[no-any-return]
+        return ray.get([task.remote(call) for call in calls])
     except ray.exceptions.RayTaskError as error:
         raise (error.cause if isinstance(error.cause, RaymillError) else error) from None
+
+
+def _lost_contact(error: Exception) -> bool:
+    """Whether another process has gone, which a new start may mend, as opposed to this one's code having failed."""
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return False
+    of_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
+    return of_gloo or isinstance(error, ray.exceptions.RayError | torch.distributed.DistError)
 
 
 def work(job: Job, placement: Placement, mailbox: Any, distributed: bool) -> None:
@@ -47,9 +58,11 @@ def work(job: Job, placement: Placement, mailbox: Any, distributed: bool) -> Non
         team = Team(hardware.local_device("cuda" if placement.gpus else "cpu"), distributed)
         with stop_orders(mailbox) as ordered:
             summary = loop.run(job, Host(team, mailbox.post.remote, ordered.is_set, stream, "ray"))
-    except RaymillError as error:
-        ray.get(mailbox.post.remote(error))
-        raise SystemError("the driver has the cause") from None
+    except Exception as error:
+        if not _lost_contact(error):
+            bug = RaymillError(f"a worker failed:\n{traceback.format_exc()}")
+            ray.get(mailbox.post.remote(error if isinstance(error, RaymillError) else bug))
+        raise
     if summary is not None:
         ray.get(mailbox.post.remote(summary))
 
@@ -57,14 +70,22 @@ def work(job: Job, placement: Placement, mailbox: Any, distributed: bool) -> Non
 def worker_environment(placement: Placement) -> dict[str, str]:
     # The loop runs on a thread, and only glibc's main arena can keep freed tensors: see `keep_freed_memory`.
     one_arena = {} if placement.gpus else {"MALLOC_ARENA_MAX": "1"}
-    return {"OMP_NUM_THREADS": str(placement.threads), **one_arena, **secrets_for_workers()}
+    quiet = {"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}
+    return {"OMP_NUM_THREADS": str(placement.threads), **one_arena, **quiet, **secrets_for_workers()}
+
+
+class _Trainer(ray.train.torch.TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        # The cleaner needs the dashboard, and frees only what the end of the driver frees anyway.
+        callbacks = super()._create_default_callbacks()
+        return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
 
 
 def _trainer(job: Job, session: Session, placement: Placement, mailbox: Any) -> Any:
     scale, backend = job.config.scale, "nccl" if placement.gpus else "gloo"
     elastic = scale.min_workers and scale.min_workers < scale.workers
     shared = ray.put(job)
-    return ray.train.torch.TorchTrainer(
+    return _Trainer(
         # A closure, so that Ray Train's controller does not import the recipe.
         lambda: work(ray.get(shared), placement, mailbox, distributed=True),
         torch_config=(
@@ -80,6 +101,7 @@ def _trainer(job: Job, session: Session, placement: Placement, mailbox: Any) -> 
             name=uuid.uuid4().hex,
             storage_path=session.scratch or ray._private.worker.global_worker.node.get_session_dir_path(),
             failure_config=ray.train.FailureConfig(max_failures=0, max_preemption_failures=0),
+            logging_config=ray.train.LoggingConfig("CRITICAL"),  # failures are told once, by the driver
             worker_runtime_env={"env_vars": worker_environment(placement)},
         ),
     )
@@ -123,17 +145,6 @@ def _attempt(
     return outcome or fit.exception() or RaymillError("the workers ended without a result")
 
 
-def _is_bug(failure: BaseException) -> bool:
-    """Whether a worker's own code raised, as opposed to a process or a connection being lost."""
-    causes = list(getattr(failure, "worker_failures", {}).values())
-    lost = ("ray.", "torch.distributed")
-    return bool(causes) and not any(
-        type(cause).__module__.startswith(lost)
-        or any(word in str(cause) for word in ("gloo", "NCCL", "ray.exceptions"))
-        for cause in causes
-    )
-
-
 def train(
     job: Job, session: Session, placement: Placement, report: Callable[[Report], None], stopping: Callable[[], bool]
 ) -> dict[str, Any]:
@@ -145,7 +156,7 @@ def train(
         if isinstance(outcome, dict):
             return outcome
         drained = isinstance(outcome, Interrupted) and not stopping()
-        if not drained and (isinstance(outcome, RaymillError) or _is_bug(outcome) or stopping()):
+        if not drained and (isinstance(outcome, RaymillError) or stopping()):
             raise outcome
         restarts = 1 if drained or checkpoints()[-1:] > before else restarts + 1
         if not drained and restarts > job.config.scale.restarts:

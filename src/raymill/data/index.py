@@ -55,7 +55,7 @@ def map_in_processes(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
 
     # Unlike multiprocessing, joblib needs no `__main__` guard in the user's script.
     pool = joblib.Parallel(n_jobs=-1, return_as="generator", idle_worker_timeout=5)
-    return pool(joblib.delayed(call)() for call in calls)  # type: ignore[no-any-return,unused-ignore]
+    return pool(joblib.delayed(call)() for call in calls)
 
 
 class Indexer:

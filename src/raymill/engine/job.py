@@ -25,7 +25,7 @@ class Job:
 
     @property
     def config(self) -> Config:
-        return self.recipe.config  # type: ignore[no-any-return]
+        return self.recipe.config
 
     @cached_property
     def plan(self) -> Plan:

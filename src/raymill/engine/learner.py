@@ -61,7 +61,7 @@ class Runner:
 
     def forward(self, arrays: Arrays, synchronised: bool = False) -> Sums:
         with hardware.autocast(self.team.device, self.dtype):
-            return (self._module if synchronised else self.model)(Batch(arrays, self.team.device))  # type: ignore[no-any-return]
+            return (self._module if synchronised else self.model)(Batch(arrays, self.team.device))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -87,7 +87,7 @@ class Learner(Runner):
         blocks = recipe.blocks(self.model)
         if config.train.gradient_checkpointing:
             for block in blocks:
-                block.forward = partial(_recomputed, block.forward)  # type: ignore[method-assign]
+                block.forward = partial(_recomputed, block.forward)
         names = {weight: name for name, weight in self.model.named_parameters()}
         rates = {names[weight]: rate for weight, rate in recipe.rates(self.model).items()}
         matrices = [names[weight] for block in blocks for weight in block.parameters() if weight.ndim in (2, 3)]
@@ -135,7 +135,7 @@ class Learner(Runner):
         """DDP exchanges gradients once a step. FSDP does after each pass, or it would hold them whole."""
         if last or not isinstance(self._module, nn.parallel.DistributedDataParallel):
             return nullcontext()
-        return self._module.no_sync()  # type: ignore[no-any-return]
+        return self._module.no_sync()
 
 
 def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:

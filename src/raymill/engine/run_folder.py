@@ -95,7 +95,7 @@ class RunFolder:
         """The state of the newest checkpoint that has a readable one."""
         for checkpoint in reversed(Checkpoint.all(self.checkpoints)):
             try:
-                return json.loads(checkpoint.read(STATE))  # type: ignore[no-any-return]
+                return json.loads(checkpoint.read(STATE))
             except Damaged:
                 continue
         return None

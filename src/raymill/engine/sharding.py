@@ -34,7 +34,7 @@ def shaped_like(rows: Tensor, weight: Any) -> Tensor:
     """`rows` as this worker's part of a tensor that is spread as `weight` is."""
     if not _is_sharded(weight):
         return rows
-    return type(weight).from_local(  # type: ignore[no-any-return]
+    return type(weight).from_local(
         rows, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
     )
 

@@ -49,9 +49,9 @@ def _attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    tokens = [heads.squeeze(0).transpose(0, 1) for heads in (query, key, value)]
+    query, key, value = (heads.squeeze(0).transpose(0, 1) for heads in (query, key, value))
     options: dict[str, Any] = {"scale": scaling, "window": sliding_window, "softcap": softcap, "dropout": dropout}
-    return attend(*tokens, segments, causal=True, **options).unsqueeze(0), None
+    return attend(query, key, value, segments, causal=True, **options).unsqueeze(0), None
 
 
 AttentionInterface.register(PACKED, _attention)

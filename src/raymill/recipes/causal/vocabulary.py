@@ -21,7 +21,7 @@ class _Extended(nn.Module):
     @property
     def weight(self) -> Tensor:
         """Some architectures ask for its type or device."""
-        return self.base.weight  # type: ignore[no-any-return]
+        return self.base.weight
 
 
 class ExtendedEmbedding(_Extended):

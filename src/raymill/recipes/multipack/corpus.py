@@ -134,7 +134,7 @@ def _scan(group: Group, settings: SpeechSettings, target: str) -> Part:
     records: list[tuple[int, ...]] = []
     labels: list[int] = []
     for row, ids in zip(rows, encoder.literal_ids([row.transcript for row in rows]), strict=True):
-        length = int(settings.format.length(np.int64(row.codes))) + len(ids) + 1
+        length = settings.format.length(row.codes) + len(ids) + 1
         if settings.context and length > settings.context:
             problems.append(f"{row.piece.where(row.number)}: {too_long(length, settings.context)}")
             continue

@@ -78,6 +78,7 @@ class Multipack(CausalRecipe[Config]):
             source.add_tokens(tokens, special=True)
         backend = plain_backend(source.tokenizer)
         start = backend.token_to_id(speech.START)
+        assert start is not None
         if any(backend.token_to_id(token) != number for number, token in enumerate(tokens, start)):
             raise InputError(f"data.speech_vocab: the model has speech tokens, but not {data.speech_vocab:,} in order")
         probe = backend.encode(f"{speech.START}{' ' * data.spaced}{speech.END}\n", add_special_tokens=False).ids

@@ -43,7 +43,7 @@ class PromptFormat:
     separator: list[int]
     newline: list[int]
 
-    def length(self, codes: np.ndarray) -> np.ndarray:
+    def length(self, codes: int) -> int:
         return codes + 2 + (codes + 1) * len(self.separator) + len(self.newline)
 
     def prompt(self, codes: np.ndarray) -> np.ndarray:
