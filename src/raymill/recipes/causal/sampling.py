@@ -12,9 +12,13 @@ from raymill.recipes.causal.source import quietly
 
 # Up to this context, the window slides a token at a time. A longer one drops an eighth, and keeps its cache meanwhile.
 _SMALL_CONTEXT = 128
+# Dividing by less could overflow, and would choose the likeliest token anyway.
+_COLDEST = 1e-6
 
 
-def complete(model: CausalLM, prompts: Sequence[Sequence[int]], length: int, **options: Any) -> list[list[int]]:
+def complete(
+    model: CausalLM, prompts: Sequence[Sequence[int]], length: int, processors: Any = None, **options: Any
+) -> list[list[int]]:
     """Up to `length` tokens after each prompt, ending with the end token if one came. Greedy unless told otherwise."""
     width, ends, device = max(map(len, prompts)), model.end_tokens, model.lm.device
     ids = torch.tensor([[ends[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=device)
@@ -24,7 +28,7 @@ def complete(model: CausalLM, prompts: Sequence[Sequence[int]], length: int, **o
         settings = {"max_new_tokens": length, "eos_token_id": ends, "pad_token_id": ends[0], "use_cache": True}
         lm.generation_config = transformers.GenerationConfig(**settings | options)
         try:
-            rows = lm.generate(input_ids=ids, attention_mask=mask)[:, width:].tolist()
+            rows = lm.generate(input_ids=ids, attention_mask=mask, logits_processor=processors)[:, width:].tolist()
         finally:
             lm.generation_config = own
     return [row[: next((at + 1 for at, token in enumerate(row) if token in ends), None)] for row in rows]
@@ -32,7 +36,7 @@ def complete(model: CausalLM, prompts: Sequence[Sequence[int]], length: int, **o
 
 def sample(model: CausalLM, prompt: Sequence[int], settings: Generate, **options: Any) -> list[int]:
     """The tokens that follow a prompt, without the end token. Past the context, the window slides."""
-    if settings.temperature:
+    if settings.temperature > _COLDEST:
         options |= {"do_sample": True, **settings.model_dump(include={"temperature", "top_p", "top_k"})}
     # A model may have more rows than its tokenizer has tokens.
     spare = range(len(model.encoder.tokenizer), model.lm.config.vocab_size)

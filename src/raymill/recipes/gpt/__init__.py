@@ -1,0 +1,1 @@
+"""The gpt recipe: a language model from scratch."""

@@ -1,0 +1,53 @@
+"""Trains a byte-level BPE tokenizer, which has a token for every byte and so for any text."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import tokenizers
+
+from raymill import storage
+from raymill.data.files import DataFile
+from raymill.data.index import Indexer, Part
+from raymill.recipes.causal.source import END_OF_TEXT, byte_level, wrap
+from raymill.recipes.gpt import texts
+
+# Of a larger corpus, this many characters of the training split are read, from places spread over it.
+_FEWEST_CHARACTERS, _CHARACTERS_PER_MERGE = 1 << 22, 1 << 11
+_PLACES = 32
+# The trainer is quadratic in a word's length, and holds all that it is given at once.
+_SNIPPET = re.compile(r"(?:\s{0,64}\S{1,64}){1,4}|\s{1,64}")
+
+
+def _sample(groups: Sequence[list[texts.Piece]], characters: int) -> Iterator[str]:
+    chosen = groups[:: -(-len(groups) // max(_PLACES, 2 * characters // texts.PIECE_BYTES)) or 1]
+    for group in chosen:
+        left = characters // len(chosen)
+        # Bad records are reported when the corpus is tokenized.
+        for text in (text for piece in group for text in piece.texts([]) if not text.held_out):
+            for document in text.content[:left].split(END_OF_TEXT):
+                yield from _SNIPPET.findall(document)
+            if (left := left - len(text.content)) <= 0:
+                break
+
+
+def _train(files: Sequence[DataFile], column: str, fraction: float, merges: int, target: str) -> Part:
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=len(alphabet) + 1 + merges,
+        initial_alphabet=alphabet,
+        special_tokens=[END_OF_TEXT],
+        show_progress=False,
+    )
+    groups = list(texts.grouped(texts.pieces(files, column, fraction))) if merges else []
+    backend = byte_level(tokenizers.models.BPE())
+    backend.train_from_iterator(_sample(groups, max(_FEWEST_CHARACTERS, _CHARACTERS_PER_MERGE * merges)), trainer)
+    storage.write_bytes(target, backend.to_str().encode())
+    return Part({})
+
+
+def train(indexer: Indexer, files: Sequence[DataFile], column: str, fraction: float, merges: int) -> Any:
+    task = partial(_train, files, column, fraction, merges)
+    (written,) = indexer.scan(files, ("bpe", column, fraction, merges), lambda: [task]).written
+    return wrap(tokenizers.Tokenizer.from_str(storage.read_bytes(written).decode()))

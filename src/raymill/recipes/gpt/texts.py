@@ -1,0 +1,134 @@
+"""A corpus as pieces that separate processes can read, and which of their text is validation data."""
+
+import codecs
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from raymill import storage
+from raymill.data.files import DataFile
+from raymill.errors import InputError
+from raymill.formats import tables
+
+SUFFIXES = (".txt", ".text", ".md", *tables.SUFFIXES)
+PIECE_BYTES = 4 << 20
+_LOOK_AHEAD = 1 << 12
+_BEFORE_WORD = re.compile(rb"(?<=[^\x00-\x20]) [!-;=-\x7f\xc3-\xe0\xe4-\xff]")
+_BEFORE_CHARACTER = re.compile(rb"[^\n\x80-\xbf]|(?<!\r)\n|\Z")
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class Text(NamedTuple):
+    content: str
+    held_out: bool
+    opens: bool = True  # it is the beginning of a document
+    closes: bool = True
+
+
+def _is_held_out(number: int, fraction: float) -> bool:
+    """Spreads the share evenly, with no period and no need of a count. The second is held out, and the first not."""
+    return fraction > 0 and ((number - 1) * _GOLDEN % 1 < fraction if number else fraction == 1)
+
+
+@dataclass(frozen=True)
+class Range:
+    """About the bytes from `start` to `stop` of a text file, of whose characters the last `share` is held out."""
+
+    file: DataFile
+    start: int
+    stop: int
+    share: float
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def _aligned(self, at: int) -> int:
+        """The next place where a word begins, or failing that a character."""
+        if at in (0, self.file.size):
+            return at
+        (ahead,) = storage.read_ranges(self.file.location, [(at - 1, _LOOK_AHEAD)])
+        found = _BEFORE_WORD.search(ahead, 1) or _BEFORE_CHARACTER.search(ahead, 1)
+        return at - 1 + found.start() if found else at
+
+    def texts(self, problems: list[str]) -> Iterator[Text]:
+        start, stop = self._aligned(self.start), self._aligned(self.stop)
+        (content,) = storage.read_ranges(self.file.location, [(start, stop - start)])
+        try:
+            text = content.decode()
+        except UnicodeDecodeError as error:
+            cause = f"byte {content[error.start]:#04x} at offset {start + error.start:,}"
+            problems.append(f"{self.file.location}: not UTF-8 ({cause}); save the file as UTF-8")
+            return
+        if "\0" in text:
+            problems.append(f"{self.file.location}: not UTF-8 text (it has zero bytes, as UTF-16 does)")
+            return
+        text = text.replace(codecs.BOM_UTF8.decode(), "").replace("\r\n", "\n").replace("\r", "\n")
+        cut, first, last = int(len(text) * (1 - self.share)), self.start == 0, self.stop == self.file.size
+        if cut:
+            yield Text(text[:cut], False, first, last and cut == len(text))
+        if cut < len(text):
+            yield Text(text[cut:], True, first and not cut, last)
+
+
+@dataclass(frozen=True)
+class Records:
+    """Part of a table. Each record is a document, and is held out whole."""
+
+    piece: tables.Slice
+    column: str
+    size: int
+    fraction: float
+    first: int  # the first record's place in the pattern of those held out
+
+    def texts(self, problems: list[str]) -> Iterator[Text]:
+        for place, (number, record) in enumerate(self.piece.records([self.column]), self.first):
+            try:
+                if isinstance(record, InputError):
+                    raise record
+                content = tables.text_field(record, self.column)
+            except InputError as error:
+                problems.append(f"{self.piece.where(number)}: {error}")
+                continue
+            yield Text(content, _is_held_out(place, self.fraction))
+
+
+Piece = Range | Records
+
+
+def _ranges(file: DataFile, tail: float) -> Iterator[Range]:
+    count = -(-file.size // PIECE_BYTES)
+    for number in range(count):
+        share = min(1.0, max(0.0, tail * count - (count - 1 - number)))
+        yield Range(file, file.size * number // count, file.size * (number + 1) // count, share)
+
+
+def pieces(files: Sequence[DataFile], column: str, fraction: float) -> list[Piece]:
+    """A text file gives its tail to validation, unless it is small enough to be held out whole, or kept whole."""
+    found: list[Piece] = []
+    small = fraction * sum(file.size for file in files)
+    for number, file in enumerate(files):
+        if file.name.lower().endswith(tables.SUFFIXES):
+            parts = tables.slices(file.location, file.size)
+            found += [
+                Records(part, column, file.size // len(parts), fraction, at)
+                for at, part in enumerate(parts, len(found))
+            ]
+        else:
+            found += _ranges(file, _is_held_out(number, fraction) if file.size <= small else fraction)
+    return found
+
+
+def grouped(found: Sequence[Piece]) -> Iterator[list[Piece]]:
+    """Small pieces together, so that ten thousand files do not make ten thousand tasks."""
+    group: list[Piece] = []
+    size = 0
+    for piece in found:
+        if group and size + piece.size > PIECE_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(piece)
+        size += piece.size
+    if group:
+        yield group

@@ -1,0 +1,1 @@
+"""The lora recipe: adapters on long streams of events, or on text."""

@@ -1,0 +1,62 @@
+"""Continues a song."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import torch
+import transformers
+from torch import Tensor
+
+from raymill.recipes.causal import sampling
+from raymill.recipes.causal.model import CausalLM
+from raymill.recipes.causal.words import Words
+from raymill.recipes.lora.blocks import event_ids
+from raymill.recipes.lora.settings import Generate
+from raymill.recipes.lora.songs import END, MEASURE
+
+
+class Ban(transformers.LogitsProcessor):
+    """Keeps every event from beginning with one of the names, by whatever tokens the model would spell it."""
+
+    def __init__(self, words: Words, names: Sequence[str]) -> None:
+        self._decode, self._longest = words.backend.decode, max(map(len, names))
+        # After another token, as some decoders drop the first one's space.
+        (anchor,) = words.opening(["a"])
+        pairs = [[*anchor, token] for token in range(words.backend.get_vocab_size())]
+        texts = [text[1:].replace("\n", " ") for text in words.backend.decode_batch(pairs)]
+        begun = {f" {name}"[:size] for name in names for size in range(len(name) + 1)}
+        self._banned = {
+            start: [token for token, text in enumerate(texts) if any(f" {name}" in start + text for name in names)]
+            for start in begun
+        }
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        recent = input_ids[0, -self._longest - 2 :].tolist()
+        event = " " + self._decode(recent).replace("\n", " ").rpartition(" ")[2]
+        banned = torch.tensor(self._banned.get(event, self._banned[""]), dtype=torch.long, device=scores.device)
+        return scores.index_fill(1, banned, -torch.inf)
+
+
+def header(events: list[str]) -> list[str]:
+    """What a song has before its first note."""
+    return events[: events.index(MEASURE) + 1 if MEASURE in events else 1]
+
+
+def compose(model: CausalLM, events: Sequence[str], settings: Generate) -> list[str]:
+    """The events, without a final `end`, and the whole events that follow them."""
+    encoder, events = model.encoder, events[:-1] if events and events[-1] == END else events
+    # From nothing, a pretrained model would write prose.
+    events = events or model.notes.get("first_events", [])
+    words = Words(encoder.backend.to_str())
+    prompt = [*(encoder.opening or [encoder.eos]), *chain.from_iterable(event_ids(words, events, {}))]
+    bans = transformers.LogitsProcessorList([Ban(words, settings.ban)] if settings.ban else [])
+    # Only the token after an event shows that it is whole.
+    longer = settings.model_copy(update={"length": settings.length + 1})
+    new = sampling.sample(model, prompt, longer, processors=bans)
+    text = words.backend.decode(prompt + new)[len(words.backend.decode(prompt)) :]
+    following = text.split()
+    if len(new) > settings.length:
+        following = following[:-1] if not text[-1:].isspace() else following
+    # A model that lengthens the prompt's last event has not begun a new one.
+    following = following[1:] if events and not text[:1].isspace() else following
+    return [*events, *following[: following.index(END) + 1 if END in following else None]]

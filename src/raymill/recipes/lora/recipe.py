@@ -1,0 +1,112 @@
+"""The lora recipe."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raymill import storage
+from raymill.data.examples import Corpus, Examples, split
+from raymill.data.files import DataFile
+from raymill.data.index import Indexer
+from raymill.errors import InputError
+from raymill.recipes.causal.encoding import Encoder
+from raymill.recipes.causal.model import CausalLM
+from raymill.recipes.causal.recipe import CausalRecipe
+from raymill.recipes.causal.source import Source
+from raymill.recipes.lora import blocks, composing, demo, extension, layout, pretokenized, songs
+from raymill.recipes.lora.layout import Layout
+from raymill.recipes.lora.settings import Config
+
+_PREVIEW_TOKENS = 48
+
+
+class Lora(CausalRecipe[Config]):
+    schema = Config
+
+    def index(self, indexer: Indexer) -> Corpus:
+        data, source = self.config.data, self.open_source()
+        found = layout.find(indexer, "data.path", data.path, data.genres)
+        val_kind = found.kind
+        if data.val_path:
+            val_kind, files = self._validation_files(indexer, "data.val_path", data.val_path)
+            named = {file.location for file in files}
+            train = [file for file in found.train if file.location not in named] or found.train
+            found = replace(found, train=train, val=files)
+        if not found.train:
+            chosen = f" of data.genres ({', '.join(data.genres)})" if data.genres else ""
+            raise InputError(f"data.path: {data.path} holds no training data{chosen}")
+        if data.extend_tokenizer:
+            self._extend(indexer, found if val_kind == "songs" else replace(found, val=[]), source)
+        train_examples, documents = self._examples(indexer, found.kind, found.train, source)
+        source.notes["songs"] = found.kind == "songs"
+        if found.kind == "songs" and len(train_examples):
+            first_block = source.tokenizer.decode(
+                train_examples.read(np.array([0]), 0)[0][:-1], skip_special_tokens=True
+            )
+            source.notes["first_events"] = composing.header(first_block.split())
+        if not found.val:
+            return Corpus(*split(train_examples, data.val_fraction, documents), indexer.share(source.write))
+        val = self._examples(indexer, val_kind, found.val, source)[0]
+        return Corpus(train_examples, val, indexer.share(source.write))
+
+    def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
+        return self._examples(indexer, *self._validation_files(indexer, key, location), source)[0]
+
+    def _validation_files(self, indexer: Indexer, key: str, location: str) -> tuple[Any, list[DataFile]]:
+        """Of a data set that has a split, its validation part."""
+        found = layout.find(indexer, key, location, None)
+        if not (found.val or found.train):
+            raise InputError(f"{key}: {location} holds no examples")
+        return found.kind, found.val or found.train
+
+    def _extend(self, indexer: Indexer, found: Layout, source: Source) -> None:
+        if found.kind != "songs":
+            raise InputError(f"data.extend_tokenizer: needs songs of events, and {self.config.data.path} holds none")
+        listed = {f" {event}" for file in found.event_lists for event in songs.listed_events(file)}
+        if found.event_lists:
+            indexer.entry(found.event_lists, None)  # they decide the ids, so a resumed run must have the same
+        seen = blocks.spellings(indexer, found.train + found.val, self.config.data.text_column)
+        extension.extend(source, listed | seen)
+
+    def _examples(
+        self, indexer: Indexer, kind: str, files: Sequence[DataFile], source: Source
+    ) -> tuple[Examples, np.ndarray]:
+        if kind == "text":
+            return self.index_text(indexer, files, source)
+        length = self.row_length(source)
+        if kind == "ids":
+            return pretokenized.index_ids(indexer, files, pretokenized.IdSettings(len(source.tokenizer), length))
+        encoder, tokenizer = Encoder(source.tokenizer), indexer.share(source.write_tokenizer)
+        opening, column = encoder.opening or [encoder.eos], self.config.data.text_column
+        return blocks.index_songs(indexer, files, blocks.BlockSettings(tokenizer, column, length, opening, encoder.eos))
+
+    def preview(self, model: CausalLM) -> str | None:
+        if not model.notes.get("songs"):
+            return None
+        settings = self.config.generate
+        short = settings.model_copy(update={"length": min(settings.length, _PREVIEW_TOKENS)})
+        return " ".join(composing.compose(model, settings.prompt.split(), short))
+
+    def generate(self, model: CausalLM, inputs: Sequence[str], output: str | None) -> Iterator[str]:
+        settings = self.config.generate
+        if not (model.notes.get("songs") or settings.ban):
+            yield from super().generate(model, inputs, output)
+            return
+        if output and len(inputs) > 1:
+            raise InputError("--output: names the file of one song, and there are several inputs")
+        if output and storage.exists(output):
+            raise InputError(f"--output: {output} exists")
+        for prompt in inputs or [settings.prompt]:
+            is_file = bool(inputs) and prompt.lower().endswith(".txt")
+            events = songs.read_events(storage.resolve(prompt)) if is_file else prompt.split()
+            song = "\n".join(composing.compose(model, events, settings))
+            if output:
+                storage.write_bytes(output, f"{song}\n".encode())
+            yield output or song
+
+    @classmethod
+    def demo(cls, folder: Path) -> dict[str, Any]:
+        return demo.write(folder)

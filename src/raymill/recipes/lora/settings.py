@@ -1,0 +1,64 @@
+"""lora's keys and defaults."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from raymill.recipes.causal import settings as causal
+
+_FULL_RATE = 2e-5
+
+Instrument = Literal[
+    "bass", "clean", "clean0", "clean1", "distorted", "distorted0", "distorted1", "distorted2", "drums", "leads", "pads"
+]
+
+
+def _listed(value: Any) -> Any:
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+
+
+class Data(causal.Data):
+    max_length: Annotated[int, Field(ge=2)] = 384
+    """The most tokens of a block."""
+    genres: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(_listed)] = None
+    """Use the songs that have any of these genres, such as `rock`; by default all."""
+    extend_tokenizer: bool = False
+    """Make each event one token."""
+
+
+class Model(causal.Pretrained):
+    name: str = "openai-community/gpt2"
+    lora: causal.Lora | None = causal.Lora()
+
+
+class Train(causal.Train):
+    epochs: PositiveInt = 10
+    batch_size: PositiveInt = 64
+    lr: PositiveFloat = 1e-3
+    """The peak learning rate. Without an adapter, the default is 2e-5."""
+    schedule: Literal["constant", "linear", "cosine"] = "linear"
+    decay_norms: bool = False
+
+
+class Generate(causal.Generate):
+    ban: Annotated[list[Instrument], BeforeValidator(_listed)] = Field(default=[])
+    """Instruments that get no events; `clean` and `distorted` stand for all such guitars."""
+
+
+class Config(causal.Config):
+    data: Data
+    model: Model = Model()
+    train: Train = Train()
+    generate: Generate = Generate()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rate_of_full_fine_tuning(cls, values: Any) -> Any:
+        """An adapter's rate would wreck pretrained weights."""
+        model, train = (values.get(key, {}) if isinstance(values, dict) else None for key in ("model", "train"))
+        if isinstance(model, dict) and isinstance(train, dict) and model.get("lora", {}) is None:
+            random = model.get("from_scratch") or (
+                str(model.get("name")).startswith("arch:") and not model.get("init_from")
+            )
+            return values if random else values | {"train": {"lr": _FULL_RATE} | train}
+        return values
