@@ -1,7 +1,5 @@
 """`raymill train`: decide whether the run may go on, index its data, and hand it to an engine."""
 
-import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -9,6 +7,7 @@ from typing import Any
 
 from raymill import storage
 from raymill.api.loading import load_recipe, with_start
+from raymill.cluster import on_cluster
 from raymill.config import Config
 from raymill.config.loading import Source
 from raymill.data import files
@@ -22,12 +21,6 @@ from raymill.engine.run_folder import FINISHED, RunFolder
 from raymill.engine.signals import stop_requests
 from raymill.engine.team import Team
 from raymill.errors import Diverged, InputError, Interrupted, blame
-
-
-def on_cluster() -> bool:
-    """Inside a Ray job, with RAY_ADDRESS set, or in a program that has started Ray."""
-    ray = sys.modules.get("ray")
-    return bool(os.environ.get("RAY_ADDRESS")) or (ray is not None and ray.is_initialized())
 
 
 def uses_ray(config: Config) -> bool:

@@ -1,6 +1,7 @@
 """Everything that imports Ray."""
 
 import os
+import sys
 
 # Ray reads these when it is imported. raymill reports progress itself, and Ray's pace would delay each run's end.
 for _name, _value in {
@@ -10,3 +11,9 @@ for _name, _value in {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }.items():
     os.environ.setdefault(_name, _value)
+
+
+def on_cluster() -> bool:
+    """Inside a Ray job, with RAY_ADDRESS set, or in a program that has started Ray."""
+    ray = sys.modules.get("ray")
+    return bool(os.environ.get("RAY_ADDRESS")) or (ray is not None and ray.is_initialized())

@@ -48,7 +48,7 @@ def _read_entries(location: str, entries: list[zips.Entry]) -> Iterator[pa.Table
     contents = []
     for entry, raw in zip(entries, zips.read_raw(location, entries), strict=True):
         with blame(f"{location}: {entry.name}"):
-            contents.append(zips.unpack(raw, entry.stored_size, entry.size, entry.crc))
+            contents.append(zips.unpack_entry(raw, entry))
     names = [entry.name for entry in entries]
     yield pa.table({"path": [location] * len(entries), "name": names, "bytes": pa.array(contents, pa.binary())})
 

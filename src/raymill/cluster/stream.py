@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import ray
-import safetensors.numpy
 
 from raymill.cluster.datasets import from_calls
 from raymill.data.loading import Loaded, Loader, Step, Stream, chunks
@@ -21,27 +20,41 @@ from raymill.errors import InputError
 # Ray Data plans all of a Dataset's tasks before it runs one.
 _CHUNKS_PER_DATASET = 4096
 _READERS = 2
-_BUFFERED_BYTES = 32 << 20
+_BUFFERED_BYTES = 64 << 20
+_ALIGNMENT = 16
 
 
-def _encode(loaded: Loaded) -> tuple[str, bytes]:
-    if isinstance(loaded, InputError):
-        return json.dumps(str(loaded)), b""
-    batches = enumerate(loaded.micro_batches)
-    arrays = {f"{at}/{name}": np.asarray(array, order="C") for at, batch in batches for name, array in batch.items()}
-    facts = [loaded.number, len(loaded.micro_batches), loaded.real, loaded.examples, loaded.tokens]
-    return json.dumps(facts), safetensors.numpy.save(arrays)
+def _encode(chunk: list[Loaded]) -> pa.Table:
+    """One row: all arrays in one buffer, which the worker then reads in the object store without a copy."""
+    pieces, size = [np.zeros(0, np.uint8)], 0
+
+    def place(array: np.ndarray) -> tuple[int, str, tuple[int, ...]]:
+        nonlocal size
+        pieces.extend([np.zeros(-size % _ALIGNMENT, np.uint8), np.ravel(array).view(np.uint8)])
+        size += len(pieces[-2]) + array.nbytes
+        return size - array.nbytes, array.dtype.str, array.shape
+
+    def describe(step: Step) -> dict[str, Any]:
+        batches = [{name: place(array) for name, array in batch.items()} for batch in step.micro_batches]
+        return vars(step) | {"micro_batches": batches}
+
+    header = json.dumps([describe(loaded) if isinstance(loaded, Step) else str(loaded) for loaded in chunk])
+    return pa.table({"header": [header], "content": pa.LargeListArray.from_arrays([0, size], np.concatenate(pieces))})
 
 
-def _decode(header: str, content: bytes) -> Loaded:
-    facts = json.loads(header)
-    if isinstance(facts, str):
-        return InputError(facts)
-    step = Step(facts[0], [{} for _ in range(facts[1])], *facts[2:])
-    for key, array in safetensors.numpy.load(content).items():
-        at, _, name = key.partition("/")
-        step.micro_batches[int(at)][name] = array
-    return step
+def _decode(table: pa.Table) -> list[Loaded]:
+    content = table["content"][0].values.to_numpy()
+
+    def step(fields: dict[str, Any]) -> Step:
+        batches = [
+            {name: np.ndarray(shape, dtype, content, offset) for name, (offset, dtype, shape) in batch.items()}
+            for batch in fields["micro_batches"]
+        ]
+        return Step(**fields | {"micro_batches": batches})
+
+    return [
+        InputError(item) if isinstance(item, str) else step(item) for item in json.loads(table["header"][0].as_py())
+    ]
 
 
 @lru_cache(4)
@@ -51,8 +64,7 @@ def _fetch(loader: "ray.ObjectRef[Loader]") -> Loader:
 
 
 def _read(loader: "ray.ObjectRef[Loader]", steps: range) -> Iterator[pa.Table]:
-    headers, contents = zip(*map(_encode, _fetch(loader).load(steps)), strict=True)
-    yield pa.table({"header": headers, "content": pa.array(contents, pa.large_binary())})
+    yield _encode(_fetch(loader).load(steps))
 
 
 def _tables(loader: Loader, parts: list[range]) -> Iterator[pa.Table]:
@@ -66,7 +78,7 @@ def _tables(loader: Loader, parts: list[range]) -> Iterator[pa.Table]:
     )
     for at in range(0, len(parts), _CHUNKS_PER_DATASET):
         reads = [partial(_read, shared, part) for part in parts[at : at + _CHUNKS_PER_DATASET]]
-        dataset = from_calls(reads, num_cpus=0, concurrency=_READERS, label_selector=here)
+        dataset = from_calls(reads, num_cpus=0, concurrency=min(_READERS, len(reads)), label_selector=here)
         yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
 
 
@@ -79,7 +91,7 @@ def _pump(tables: Iterator[pa.Table], ready: "queue.Queue[Any]", closed: threadi
 
     try:
         for table in tables:
-            offer([_decode(row["header"], row["content"]) for row in table.to_pylist()])
+            offer(_decode(table))
             if closed.is_set():
                 return
         offer(None)

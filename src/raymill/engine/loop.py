@@ -63,6 +63,15 @@ class _Loop:
     def train(self) -> None:
         job, team, progress = self.job, self.team, self.progress
         loader = Loader(job.corpus.train, job.plan, self.micro_batch_size, team.rank, team.size)
+        if (
+            self.periodic
+            and progress.evaluated_step < progress.step < job.steps
+            and not progress.step % self.eval_every
+        ):
+            row: dict[str, float] = {}  # a run that was made longer ended here, with only its final evaluation
+            self._validate(row, saving=True)
+            if team.leads:
+                self.log.amend_last(row)
         self.clock = time.perf_counter()
         with closing(self.host.stream(loader, range(progress.step, job.steps))) as stream:
             while progress.step < job.steps and not self._out_of_patience():
@@ -144,6 +153,7 @@ class _Loop:
         result = evaluate(self.learner, self.periodic, self.micro_batch_size, scoring)
         row |= result.metrics
         progress.eval_seconds += result.seconds
+        progress.evaluated_step = progress.step
         gained = progress.is_best(row["val_loss"])
         progress.evaluations_without_gain = 0 if gained else progress.evaluations_without_gain + 1
         if gained and (saving or self.settings.patience):

@@ -15,6 +15,7 @@ class Progress:
     eval_seconds: float = 0.0
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
+    evaluated_step: int = 0  # of the latest periodic evaluation
     best_step: int | None = None  # of the checkpoint with the lowest validation loss
     best_loss: float | None = None
     evaluations_without_gain: int = 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -32,9 +33,11 @@ class Batch:
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._moved:
             array = self.host[name]
-            tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
-            pinned = tensor.pin_memory() if self.device.type == "cuda" else tensor
-            self._moved[name] = pinned.to(self.device, non_blocking=True)
+            # Copied once, since an array in Ray's object store cannot be written to or pinned.
+            dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+            tensor = torch.empty(array.shape, dtype=dtype, pin_memory=self.device.type == "cuda")
+            tensor.numpy()[...] = array
+            self._moved[name] = tensor.to(self.device, non_blocking=True)
         return self._moved[name]
 
 

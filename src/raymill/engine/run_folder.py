@@ -15,7 +15,8 @@ FORMAT = 1
 FINISHED = ("finished", "stopped_early")
 # Keys that change how or where the work is done, and not its result.
 _FREE = (
-    *("output", "scale.", "generate.", "log.", "data.cache", "train.micro_batch_size", "train.gradient_checkpointing"),
+    *("output", "scale.", "generate.", "export.", "log.", "data.cache"),
+    *("train.micro_batch_size", "train.gradient_checkpointing"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.profile", "train.compile"),
     # The fingerprint decides whether the data is the same.
     *("data.path", "data.val_path"),
@@ -66,6 +67,13 @@ class RunFolder:
 
     def check_free_or_run(self) -> None:
         """A folder with other people's `model/` or `config.yaml` must not lose them."""
+        if "/runtime_resources/working_dir_files/" in self.location:
+            raise InputError(
+                "output: a relative path lies in the job's copy of the working directory, which Ray deletes; "
+                "give an absolute path that all nodes share, or a URI"
+            )
+        if storage.exists(self.location) and not storage.is_folder(self.location):
+            raise InputError(f"output: {self.location} is a file")
         names = set(storage.list_names(self.location))
         taken = names & {"config.yaml", "metrics.csv", "summary.json", "model", "checkpoints", "report.html"}
         if taken and not ("summary.json" in names and "raymill" in self.read_summary().get("versions", {})):

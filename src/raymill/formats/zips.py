@@ -9,6 +9,7 @@ from raymill import storage
 from raymill.errors import InputError, blame
 
 MAX_ENTRY_BYTES = 64 << 20
+_ENTRY_MARK, _EMPTY = b"PK\x03\x04", b"PK\x05\x06" + bytes(18)
 _LOCAL_HEADER = struct.Struct("<4s2xHH16xHH")
 
 
@@ -26,23 +27,29 @@ def is_litter(path: str) -> bool:
     return any(part.startswith(".") or part in ("__MACOSX", "Thumbs.db") for part in path.split("/") if part != ".")
 
 
+def _decoded(name: bytes) -> str:
+    # macOS writes UTF-8 names without the flag that says so.
+    return name.decode("utf-8", "replace").replace("\\", "/")
+
+
 def _name(info: zipfile.ZipInfo) -> str:
-    name = info.filename
-    if not info.flag_bits & 0x800:
-        # macOS writes UTF-8 names without the flag that says so.
-        name = name.encode("cp437", "replace").decode("utf-8", "replace")
-    return name.replace("\\", "/")
+    return _decoded(info.orig_filename.encode("utf-8" if info.flag_bits & 0x800 else "cp437"))
 
 
 def list_entries(location: str) -> list[Entry]:
     """The archive's files in the order stored, with forward slashes."""
     causes = (zipfile.BadZipFile, OSError, ValueError, NotImplementedError)
-    with (
-        storage.open_input(location) as file,
-        blame(f"{location}: not a readable zip file", *causes),
-        zipfile.ZipFile(file) as archive,
-    ):
+    with storage.open_input(location) as file, blame(f"{location}: not a readable zip file", *causes):
+        if file.read_at(len(_EMPTY) + 1, 0) == _EMPTY:
+            return []  # zipfile would seek before its start
+        archive = zipfile.ZipFile(file)
         infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
+        # Cut short, an archive of torch files passes for the last whole one of them, which are zip files too.
+        if infos and infos[0].header_offset > 0 and file.read_at(4, 0) == _ENTRY_MARK:
+            raise InputError("its end is missing")
+        # The directory has no CRC, and zipfile does not compare it with the count that follows it.
+        if (zipfile._EndRecData(file)[4] - len(infos)) % (1 << 16):  # type: ignore[attr-defined]
+            raise InputError("its directory is damaged")
         ends = [info.header_offset for info in infos[1:]] + [archive.start_dir]
     if infos and infos[0].header_offset < 0:
         raise InputError(f"{location}: not a readable zip file: its beginning is missing")
@@ -55,7 +62,7 @@ def list_entries(location: str) -> list[Entry]:
 
 def data_start(header: bytes) -> int:
     """Where an entry's content begins, from the start of its header."""
-    if len(header) < _LOCAL_HEADER.size or not header.startswith(b"PK\x03\x04"):
+    if len(header) < _LOCAL_HEADER.size or not header.startswith(_ENTRY_MARK):
         raise InputError("damaged: no entry header")
     *_, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
     return int(_LOCAL_HEADER.size + name_length + extra_length)
@@ -79,6 +86,15 @@ def unpack(raw: bytes, stored_size: int, size: int, crc: int) -> bytes:
         raise InputError(f"uses compression method {method}; only deflate and none are read")
     if len(content) != size or zlib.crc32(content) != crc:
         raise InputError("damaged: wrong CRC")
+    return content
+
+
+def unpack_entry(raw: bytes, entry: Entry) -> bytes:
+    """As `unpack`, and the entry's own header must bear out its name."""
+    content = unpack(raw, entry.stored_size, entry.size, entry.crc)
+    name_length = _LOCAL_HEADER.unpack_from(raw)[3]
+    if _decoded(raw[_LOCAL_HEADER.size : _LOCAL_HEADER.size + name_length]) != entry.name:
+        raise InputError("damaged: its header has another name")
     return content
 
 

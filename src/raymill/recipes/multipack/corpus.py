@@ -117,7 +117,7 @@ def _count_codes(group: Group, entries: _Entries, rows: list[_Row], vocab: int, 
         for run in zips.batches(sorted(used, key=lambda entry: entry.offset)):
             for entry, raw in zip(run, zips.read_raw(archive.location, run), strict=True):
                 try:
-                    codes = len(read_codes(zips.unpack(raw, entry.stored_size, entry.size, entry.crc), vocab))
+                    codes = len(read_codes(zips.unpack_entry(raw, entry), vocab))
                 except InputError as error:
                     problems.append(f"{entries.where((number, entry))}: {error}")
                     continue

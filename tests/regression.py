@@ -1,0 +1,117 @@
+"""A small recipe from outside the package, for testing the engine without waiting for transformers."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import nn
+
+from raymill import InputError, config, storage
+from raymill.config.loading import read_values
+from raymill.data.examples import Corpus, Examples
+from raymill.engine.recipe import Recipe
+
+
+class Data(config.Data):
+    val_examples: int = 11
+    slow: list[int] = []  # noqa: RUF012 (examples whose read is delayed)
+    ballast: int = 0  # bytes added to each batch
+
+
+class Model(config.Model):
+    dropout: float = 0.0
+    width: int = 15
+    pause: float = 0.0  # seconds in each training pass
+    fault: str = ""
+
+
+class Config(config.Config):
+    data: Data
+    model: Model = Model()
+
+
+@dataclass
+class Points(Examples):
+    """Runs of points on a curve. A run is one example, and the runs differ much in length."""
+
+    runs: list
+    settings: Data
+
+    @property
+    def lengths(self):
+        return np.array([len(run) for run in self.runs])
+
+    def read(self, ids, salt):
+        time.sleep(1.0 * any(number in self.settings.slow for number in ids))
+        if os.path.exists(bad := f"{self.settings.path}.bad") and salt and int(storage.read_bytes(bad)) in ids:
+            raise InputError(f"{self.settings.path}: a record is bad")
+        return [self.runs[number] for number in ids]
+
+    def collate(self, examples):
+        return {
+            "x": np.concatenate(examples, dtype=np.float32)[:, None],
+            "ballast": np.ones(self.settings.ballast, "u1"),
+        }
+
+
+class Network(nn.Module):
+    def __init__(self, settings):
+        super().__init__()
+        self.settings, width = settings, settings.width
+        self.first, self.last = nn.Linear(1, width), nn.Linear(width, 1)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Dropout(settings.dropout)) for _ in range(2)
+        )
+
+    def forward(self, batch):
+        time.sleep(self.settings.pause * self.training)
+        if self.settings.fault == "bug":
+            raise KeyError("a bug in the recipe")
+        if self.settings.fault == "memory":
+            torch.empty(1 << 60, dtype=torch.uint8)
+        hidden = self.first(batch["x"])
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+        return {"loss": (self.last(hidden) - batch["x"].sin()).float().square().sum(), "count": len(hidden)}
+
+
+class Regression(Recipe):
+    schema = Config
+
+    def index(self, indexer):
+        data = self.config.data
+        files = indexer.find("data.path", data.path, (".json",))
+        indexer.entry(files, None)
+        runs = storage.read_json(files[0].location)
+        val = Points(runs[: data.val_examples], data) if data.val_examples else None
+        return Corpus(Points(runs[data.val_examples :], data), val, indexer.share(lambda at: (at / "notes").touch()))
+
+    def build(self, assets, frozen):
+        model = Network(self.config.model)
+        if self.start:
+            safetensors.torch.load_model(model, storage.local_folder(self.start) / "model.safetensors")
+        return model
+
+    def save(self, model, folder):
+        safetensors.torch.save_model(model, str(folder / "model.safetensors"))
+
+
+def write_points(path, count=44):
+    random = np.random.default_rng(0)
+    runs = [random.uniform(-3, 3, int(size)).tolist() for size in 1 + random.pareto(0.8, count).clip(0, 60)]
+    path.write_text(json.dumps(runs))
+    return path
+
+
+def values(folder, name, *overrides):
+    """33 examples in steps of 8, so that an epoch's last step has one example; three epochs are 15 steps."""
+    data = folder / "points.json"
+    base = {"recipe": "regression:Regression", "output": str(folder / name), "scale": {"device": "cpu"}}
+    train = {"epochs": 3, "lr": 1e-2, "schedule": "cosine", "warmup": 2}
+    return read_values(
+        base | {"data": {"path": str(data if data.exists() else write_points(data))}, "train": train}, overrides
+    )
