@@ -10,7 +10,8 @@ model:
   heads: 3
   layers: 2
 train:
-  max_steps: 250
-  batch_size: 24
+  max_steps: 100
+  batch_size: 16
+  lr: 2e-2
 generate:
   prompt: "ROMEO:"

@@ -56,7 +56,7 @@ class Model(causal.Model):
 
 class Train(config.Train):
     epochs: PositiveInt = 25
-    batch_size: PositiveInt = 64
+    batch_size: PositiveInt = 24
     optimizer: Literal["adamw", "muon"] = "muon"
     lr: PositiveFloat = 1e-2
     schedule: Literal["constant", "linear", "cosine"] = "linear"

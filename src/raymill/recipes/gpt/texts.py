@@ -65,7 +65,7 @@ class Range:
             problems.append(f"{self.file.location}: not UTF-8 text (it has zero bytes, as UTF-16 does)")
             return
         text = text.replace(codecs.BOM_UTF8.decode(), "").replace("\r\n", "\n").replace("\r", "\n")
-        cut, first, last = int(len(text) * (1 - self.share)), self.start == 0, self.stop == self.file.size
+        cut, first, last = int(len(text) * (1 - self.share)), start == 0, stop == self.file.size
         if cut:
             yield Text(text[:cut], False, first, last and cut == len(text))
         if cut < len(text):
