@@ -1,0 +1,58 @@
+"""Piano notes as tokens, and how many of them a transcription gets right."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+EOS = 0
+KEYS = 88
+LOWEST_PITCH = 21
+TOLERANCE = 5  # frames, either way
+
+
+def vocab_size(frames: int) -> int:
+    return frames * KEYS + 2
+
+
+def to_tokens(onsets: np.ndarray) -> np.ndarray:
+    """The labels for rows of (frame, pitch) within one segment."""
+    return np.append(np.unique(onsets[:, 0] * KEYS + onsets[:, 1] - LOWEST_PITCH + 1), EOS)
+
+
+def from_tokens(tokens: Sequence[int] | np.ndarray, frames: int) -> np.ndarray:
+    """Rows of (frame, pitch). The end and padding are no notes, and a repeated token is one note."""
+    distinct = np.unique(np.asarray(tokens, np.int64))
+    frame, key = np.divmod(distinct[(distinct > EOS) & (distinct <= frames * KEYS)] - 1, KEYS)
+    return np.stack([frame, key + LOWEST_PITCH], 1)
+
+
+def count_matches(reference: np.ndarray, estimate: np.ndarray) -> int:
+    """The most pairs of notes, each note in one, that have the same pitch and onsets within the tolerance.
+
+    Within a pitch the notes lie on a line, where pairing the latest two that can be paired is never worse.
+    """
+    wanted, found = (sorted((pitch, frame) for frame, pitch in notes.tolist()) for notes in (reference, estimate))
+    matches = 0
+    while wanted and found:
+        if wanted[-1][0] == found[-1][0] and abs(wanted[-1][1] - found[-1][1]) <= TOLERANCE:
+            matches += 1
+            wanted.pop()
+            found.pop()
+        else:
+            (wanted if wanted[-1] > found[-1] else found).pop()
+    return matches
+
+
+def scores(matches: float, reference: float, estimate: float) -> dict[str, float]:
+    """From counts of notes. As in mir_eval, a share of no notes is 0."""
+    return {
+        "note_f1": 2 * matches / max(1, reference + estimate),
+        "precision": matches / max(1, estimate),
+        "recall": matches / max(1, reference),
+    }
+
+
+def spell(onsets: np.ndarray) -> str:
+    """Such as `C4@12 E4@13`, where 12 is the frame."""
+    names = ("C", "C#", "D", "D#", "E", "F", "F#", "G", "G#", "A", "A#", "B")
+    return " ".join(f"{names[pitch % 12]}{pitch // 12 - 1}@{frame}" for frame, pitch in onsets.tolist()) or "(no notes)"
