@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install install-dev constraints
+.PHONY: demo test lint install install-dev docs constraints
 
 demo: .venv/installed
 	$(BIN)/raymill demo
@@ -18,6 +18,9 @@ lint: .venv/installed-dev
 install: .venv/installed
 
 install-dev: .venv/installed-dev
+
+docs: .venv/installed
+	$(BIN)/python scripts/write_config_reference.py
 
 # Pins what the venv holds. Without its build tag, torch's pin suits a GPU machine too.
 constraints:

@@ -73,7 +73,9 @@ class Network(nn.Module):
             raise KeyError("a bug in the recipe")
         if self.settings.fault == "memory":
             torch.empty(1 << 60, dtype=torch.uint8)
-        hidden = self.first(batch["x"])
+        if self.settings.fault == "death":
+            os._exit(1)
+        hidden = self.first(batch["x"]) * (torch.nan if self.settings.fault == "nan" else 1)
         for block in self.blocks:
             hidden = hidden + block(hidden)
         return {"loss": (self.last(hidden) - batch["x"].sin()).float().square().sum(), "count": len(hidden)}
@@ -98,6 +100,7 @@ class Regression(Recipe):
 
     def save(self, model, folder):
         safetensors.torch.save_model(model, str(folder / "model.safetensors"))
+        return {"process": os.getpid()}
 
 
 def write_points(path, count=44):

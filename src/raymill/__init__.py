@@ -7,6 +7,7 @@ from raymill.errors import InputError, RaymillError
 
 if TYPE_CHECKING:
     from raymill.api.models import evaluate, export, generate
+    from raymill.api.sweeps import sweep
     from raymill.api.training import train
     from raymill.cluster.datasets import read_zips
     from raymill.cluster.npz import read_npz
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 # Imported on first use: `--help` and the processes that read data should not wait for torch or Ray.
 _HOMES = {
     "train": "api.training",
+    "sweep": "api.sweeps",
     "evaluate": "api.models",
     "generate": "api.models",
     "export": "api.models",
@@ -32,6 +34,7 @@ __all__ = [
     "read_npz",
     "read_tfrecords",
     "read_zips",
+    "sweep",
     "train",
 ]
 

@@ -36,6 +36,12 @@ class BadRecords(InputError):
         return self.problems[0] + (f" (and {others:,} more bad record{'s' * (others > 1)})" if others else "")
 
 
+def status_of(error: BaseException) -> str:
+    """What a run's summary says when this has ended it."""
+    stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+    return "interrupted" if stopped else "diverged" if isinstance(error, Diverged) else "failed"
+
+
 @contextmanager
 def blame(where: str, *causes: type[BaseException]) -> Iterator[None]:
     """Turns an `InputError`, or any of `causes`, into an `InputError` that starts with `where`."""

@@ -17,6 +17,8 @@ from raymill.errors import InputError, blame
 
 def load_recipe(source: Source, overrides: Sequence[str] = ()) -> Recipe[Any, Any]:
     values = read_values(source, overrides)
+    if "sweep" in values:
+        raise InputError("sweep: this config describes a sweep; run it with `raymill sweep`")
     kind = recipes.find(values.get("recipe"))
     return kind(validate(kind.schema, values))
 
@@ -30,11 +32,21 @@ def _run_at(location: str) -> RunFolder | None:
     return folder
 
 
+def open_run(location: str) -> RunFolder:
+    if not (run := _run_at(location)):
+        raise InputError(f"{location} is no run folder: it lacks config.yaml or summary.json")
+    return run
+
+
 def locate(location: str) -> tuple[RunFolder | None, Checkpoint | str]:
     """The run to which a location belongs, and the weights that it means."""
     if not storage.exists(location):
         raise InputError(f"{location} does not exist")
-    if run := _run_at(location):
+    if (run := _run_at(location)) and run.read_summary().get("sweep"):
+        if not (best := run.read_summary().get("best_trial")):
+            raise InputError(f"{location} has no best trial yet")
+        return locate(run / f"trials/{best}")
+    if run:
         if run.read_summary().get("status") in run_folder.FINISHED and storage.exists(run.model):
             return run, run.model
         if latest := run.latest_checkpoint(lambda _: None):
@@ -44,7 +56,8 @@ def locate(location: str) -> tuple[RunFolder | None, Checkpoint | str]:
         if run := _run_at(storage.parent(storage.parent(location))):
             return run, checkpoint
         raise InputError(f"{location}: a checkpoint can be opened only inside its run folder")
-    return _run_at(storage.parent(location)) if storage.name(location) == "model" else None, location
+    run = _run_at(storage.parent(location)) if storage.name(location) == "model" else None
+    return locate(run.location) if run and run.read_summary().get("sweep") else (run, location)
 
 
 def _save_checkpoint(run: RunFolder, checkpoint: Checkpoint, folder: Path) -> None:
@@ -75,8 +88,7 @@ def with_start(recipe: Recipe[Any, Any], run: RunFolder) -> Recipe[Any, Any]:
 def open_model(location: str, overrides: Sequence[str]) -> Iterator[Recipe[Any, Any]]:
     """A recipe whose `start` is the trained model at a run, its `model/` or one of its checkpoints."""
     run, weights = locate(location)
-    if run is None:
-        raise InputError(f"{location} is no run folder: it lacks config.yaml or summary.json")
+    run = run or open_run(location)
     recipe = load_recipe(run.config, overrides)
     if isinstance(weights, str):
         yield type(recipe)(recipe.config, weights)

@@ -30,7 +30,7 @@ def evaluate(run: Location, overrides: Sequence[str] = (), *, data: Location | N
     """The validation metrics of a run or checkpoint, on its own validation data or on all of `data`."""
     with open_model(storage.resolve(run), overrides) as recipe, tempfile.TemporaryDirectory() as scratch:
         settings = recipe.config.data
-        indexer = Indexer(settings.cache or scratch, skip_bad=settings.skip_bad, output=recipe.config.output)
+        indexer = Indexer(settings.cache or scratch, skip_bad=settings.skip_bad)
         if data is not None:
             examples = recipe.validation(indexer, storage.resolve(data))
         else:

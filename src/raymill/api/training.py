@@ -15,12 +15,14 @@ from raymill.data.index import Indexer, Mapper, map_in_processes
 from raymill.engine import delivery, hardware, loop, ownership
 from raymill.engine.checkpoints import Checkpoint
 from raymill.engine.display import Display
-from raymill.engine.job import Host, Job
+from raymill.engine.job import Host, Job, Report
 from raymill.engine.recipe import Recipe
 from raymill.engine.run_folder import FINISHED, RunFolder
 from raymill.engine.signals import stop_requests
 from raymill.engine.team import Team
-from raymill.errors import Diverged, InputError, Interrupted, blame
+from raymill.errors import InputError, blame, status_of
+from raymill.reporting import trackers
+from raymill.reporting.page import write_report
 
 
 def uses_ray(config: Config) -> bool:
@@ -28,12 +30,27 @@ def uses_ray(config: Config) -> bool:
     return engine == "ray" or (engine == "auto" and (config.scale.workers > 1 or on_cluster()))
 
 
+def mapper_for(config: Config, stack: ExitStack) -> Mapper:
+    """What indexes in parallel. It first refuses workers that can never be placed, and joins the cluster if any."""
+    if uses_ray(config) and on_cluster():
+        from raymill.cluster import resources, session, training
+
+        resources.place(config.scale, stack.enter_context(session.connect()))
+        return training.map_in_tasks
+    hardware.check_room(config.scale.device, config.scale.workers)
+    return map_in_processes
+
+
 def index(recipe: Recipe[Any, Any], cache: str, mapper: Mapper = map_in_processes) -> tuple[Job, Indexer]:
-    data = recipe.config.data
-    indexer = Indexer(cache, mapper, data.skip_bad, recipe.config.output)
-    corpus = recipe.index(indexer)
+    indexer = Indexer(cache, mapper, recipe.config.data.skip_bad)
+    return job_of(recipe, indexer), indexer
+
+
+def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
+    data, corpus = recipe.config.data, recipe.index(indexer)
     if not len(corpus.train):
-        raise InputError(f"data.path: {data.path} holds no examples to train on")
+        cause = f"; the first bad record: {indexer.skipped[0]}" if indexer.skipped else ""
+        raise InputError(f"data.path: {data.path} holds no examples to train on{cause}")
     if recipe.start:
         indexer.entry(files.list_files(recipe.start), None)  # frozen weights are not in a checkpoint
     val = corpus.val.sample(data.max_val_examples) if corpus.val else None
@@ -42,7 +59,7 @@ def index(recipe: Recipe[Any, Any], cache: str, mapper: Mapper = map_in_processe
     if val is None and recipe.config.train.patience:
         raise InputError("train.patience needs validation data: set data.val_path or data.val_fraction")
     corpus = replace(corpus, train=corpus.train.sample(data.max_train_examples), val=val)
-    return Job(recipe, corpus, indexer.fingerprint, len(indexer.skipped)), indexer
+    return Job(recipe, corpus, indexer.fingerprint, len(indexer.skipped))
 
 
 def describe(job: Job) -> str:
@@ -75,7 +92,7 @@ def _is_done(folder: RunFolder, job: Job, summary: dict[str, Any], rewind: int |
         raise InputError(f"{folder.location} has finished; `model.init_from` starts a new run from its checkpoint")
     if (reached if rewind is None else rewind) > job.steps:
         raise InputError(f"{folder.location} has reached step {reached}, and this config ends at step {job.steps}")
-    if finished and (reached == job.steps or summary["status"] == "stopped_early"):
+    if finished and (reached == job.steps or summary["status"] != "finished"):
         return True
     if finished and getattr(folder.latest_checkpoint(lambda _: None), "step", None) != reached:
         raise InputError(f"{folder.location} has finished and lacks its last checkpoint; use model.init_from")
@@ -116,11 +133,9 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        stopped = isinstance(error, Interrupted | KeyboardInterrupt)
-        status = "interrupted" if stopped else "diverged" if isinstance(error, Diverged) else "failed"
         with suppress(OSError, InputError):
-            if folder.read_summary().get("status") == "running":
-                delivery.write_summary(folder, {"status": status, "error": str(error)})
+            if (summary := folder.read_summary()).get("status") == "running":
+                delivery.write_summary(folder, summary | {"status": status_of(error), "error": str(error)})
         raise
 
 
@@ -130,29 +145,27 @@ def train(config: Source, overrides: Sequence[str] = (), *, from_checkpoint: int
     `overrides` are `key=value` strings. `from_checkpoint` is the step of a checkpoint to go back to.
     """
     recipe = load_recipe(config, overrides)
-    scale, folder = recipe.config.scale, RunFolder(recipe.config.output)
+    folder = RunFolder(recipe.config.output)
     folder.check_free_or_run()
+    trackers.check_installed(recipe.config)
     with ExitStack() as stack:
-        display = stack.enter_context(closing(Display()))
-        mapper: Mapper = map_in_processes
-        if uses_ray(recipe.config):
-            from raymill.cluster import resources, session, training
-
-            if on_cluster():
-                resources.place(scale, stack.enter_context(session.connect()))
-                mapper = training.map_in_tasks
-            else:
-                resources.check_memory(scale.workers)
-        else:
-            device = hardware.local_device(scale.device)
+        display, mapper = stack.enter_context(closing(Display())), mapper_for(recipe.config, stack)
         owner = stack.enter_context(ownership.own(folder.location))
         job = prepare_run(recipe, owner, display.say, mapper, from_checkpoint)
         if not isinstance(job, Job):
             return job
-        stack.enter_context(recording_failure(folder))
-        if not uses_ray(recipe.config):
-            stopping = stack.enter_context(stop_requests())
-            return loop.run(job, Host(Team(device), display, stopping.is_set)) or {}
-        ray = stack.enter_context(session.connect(scale.workers))
-        stopping = stack.enter_context(stop_requests())
-        return training.train(job, ray, resources.place(scale, ray), display, stopping.is_set)
+        with recording_failure(folder), trackers.tracked(job.config, display) as report:
+            summary = _run(job, report)
+        write_report(folder)
+        return summary
+
+
+def _run(job: Job, report: Callable[[Report], None]) -> dict[str, Any]:
+    scale = job.config.scale
+    if not uses_ray(job.config):
+        with stop_requests() as stopping:
+            return loop.run(job, Host(Team(hardware.local_device(scale.device)), report, stopping.is_set)) or {}
+    from raymill.cluster import resources, session, training
+
+    with session.connect(scale.workers) as ray, stop_requests() as stopping:
+        return training.train(job, ray, resources.place(scale, ray), report, stopping.is_set)

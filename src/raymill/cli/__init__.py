@@ -35,6 +35,24 @@ def _show_result(summary: dict[str, Any]) -> None:
 
 
 @app.command()
+def init(recipe: Annotated[str, typer.Argument(metavar="RECIPE")]) -> None:
+    """Print a commented config with a recipe's defaults."""
+    from raymill import recipes
+    from raymill.config.reference import starter
+
+    print(starter(recipe, recipes.find(recipe).schema), end="")
+
+
+@app.command()
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
+    """A dry run: list every bad record, show an example, and time a few steps."""
+    from raymill.api.checking import check
+
+    for line in check(config, overrides or ()):
+        print(line, flush=True)
+
+
+@app.command()
 def train(
     config: ConfigFile,
     overrides: Overrides = None,
@@ -44,6 +62,16 @@ def train(
 ) -> None:
     """Train a model. The same command resumes its run."""
     _show_result(raymill.train(config, overrides or (), from_checkpoint=from_checkpoint))
+
+
+@app.command()
+def sweep(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Search the space in a config's `sweep` section. The same command resumes it."""
+    summary = raymill.sweep(config, overrides or ())
+    trials = ", ".join(f"{count} {status}" for status, count in summary["trials"].items())
+    best = " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in summary["best"].items())
+    print(f"{summary['status']}: {trials}".replace("_", " "))
+    print(f"best: trial {int(summary['best_trial'])}  {best}  {summary['metric']} {summary[summary['metric']]:.5g}")
 
 
 @app.command()
@@ -59,7 +87,7 @@ def demo(
         recipe, overrides = "multipack", [recipe, *(overrides or ())]
     config, summary = demo(recipe, output, overrides or ())
     for sample in summary["samples"][:8]:
-        print("\n".join(f"{name:>10}: {str(value)[:100]}" for name, value in sample.items()), end="\n\n")
+        print(*(f"{name:>10}: {str(value)[:100]}" for name, value in sample.items() if name != "plot"), "", sep="\n")
     _show_result(summary)
     print(f"The config is {config}, with the data and the run beside it.")
 
@@ -98,6 +126,16 @@ def export(
 ) -> None:
     """Write a model in the form in which it is deployed. An adapter is merged into its base."""
     print(raymill.export(run, output, overrides or ()))
+
+
+@app.command()
+def report(run: Annotated[str, typer.Argument(metavar="RUN", help="A run's or a sweep's folder.")]) -> None:
+    """Write report.html, also for a run that has not finished."""
+    from raymill import storage
+    from raymill.api.loading import open_run
+    from raymill.reporting.page import write_report
+
+    print(write_report(open_run(storage.resolve(run))))
 
 
 def main(arguments: list[str] | None = None) -> None:

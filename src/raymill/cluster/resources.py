@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import joblib
-import psutil
 import ray
 from ray._private.state import state
 
@@ -12,8 +11,6 @@ from raymill.cluster.session import Session
 from raymill.config import Scale
 from raymill.errors import InputError
 
-# About what a worker and its readers take before they hold a model.
-_WORKER_BYTES = 1 << 30
 _UNBOUNDED = 10**6
 
 
@@ -31,6 +28,9 @@ class Placement:
     cpus: float
     gpus: float
     threads: int
+
+    def __str__(self) -> str:
+        return f"{self.gpus:g} GPU" if self.gpus else f"{self.threads} CPU"
 
 
 def possible_nodes() -> list[Nodes]:
@@ -58,10 +58,9 @@ def uses_gpus(device: str, nodes: list[Nodes]) -> bool:
     return has_gpus and device != "cpu"
 
 
-def check_memory(workers: int) -> None:
-    """CPU workers of the embedded Ray may share cores, but not memory."""
-    if workers > (most := max(2, psutil.virtual_memory().total // _WORKER_BYTES)):
-        raise InputError(f"scale.workers is {workers}, but this machine's memory holds {most} at most")
+def _threads(nodes: list[Nodes], workers: int) -> int:
+    sizes = range(1, int(max(node.cpus for node in nodes)) + 1)
+    return max((size for size in sizes if room(nodes, size, 0) >= workers), default=1)
 
 
 def place(scale: Scale, session: Session) -> Placement:
@@ -75,11 +74,28 @@ def place(scale: Scale, session: Session) -> Placement:
         return Placement(0, 1, max(1, min(4, *(int(node.cpus // node.gpus) for node in nodes if node.gpus))))
     if session.embedded:
         return Placement(1, 0, max(1, joblib.cpu_count() // scale.workers))
-    sizes = range(1, int(max(node.cpus for node in nodes)) + 1)
-    threads = max((size for size in sizes if room(nodes, size, 0) >= scale.workers), default=1)
+    threads = _threads(nodes, scale.workers)
     # The threads go by the nodes alone, so that a run gives the same bits whatever else is on the cluster.
     free = ray.available_resources().get("CPU", 0) >= threads * scale.workers
     return Placement(threads if free else 1, 0, threads)
+
+
+def share(scale: Scale, session: Session, gpus: float, most: int) -> tuple[Placement, int]:
+    """What each worker of a sweep's trials takes, and how many trials run at once."""
+    nodes, alone = possible_nodes(), place(scale, session)
+    if alone.gpus:
+        # A share cannot span two cards, so 0.4 is two trials a GPU.
+        trials = room(nodes, 0, 1) * int(1 / gpus + 1e-9) // scale.workers
+        return Placement(0, gpus, max(1, int(alone.threads * gpus))), max(1, min(most, trials))
+    trials = max(1, min(most, room(nodes, 1, 0) // scale.workers))
+    workers = trials * scale.workers
+    return Placement(
+        1, 0, max(1, joblib.cpu_count() // workers) if session.embedded else _threads(nodes, workers)
+    ), trials
+
+
+def on_draining_node() -> bool:
+    return ray.get_runtime_context().get_node_id() in draining_nodes()
 
 
 def draining_nodes() -> set[str]:

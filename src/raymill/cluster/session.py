@@ -10,16 +10,18 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import joblib
+import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import auto_init_hook, ray_constants
 
 from raymill.errors import InputError
 
+FIT_THREAD = "raymill-fit"
 # Batches are small and few are in flight. Ray's default would claim a third of the memory.
 _OBJECT_STORE_BYTES = 1 << 30
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -35,6 +37,11 @@ class Session:
     def embedded(self) -> bool:
         return self.scratch is not None
 
+    @property
+    def bookkeeping(self) -> str:
+        """Where Ray Train and Ray Tune keep their own files, which no run needs."""
+        return self.scratch or str(ray._private.worker.global_worker.node.get_session_dir_path())
+
 
 _embedded: Session | None = None
 
@@ -44,7 +51,7 @@ def secrets_for_workers() -> dict[str, str]:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -64,9 +71,19 @@ def _initialised(**options: object) -> Iterator[None]:
         ray.init(logging_level=logging.ERROR, **options)
         yield
     finally:
+        # A thread that was given up on would start a stock Ray with its next call.
+        if any(thread.name == FIT_THREAD for thread in threading.enumerate()):
+            auto_init_hook.enable_auto_connect = False
         ray.shutdown()
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, terminate)  # ray.init replaced it
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    """Now and then one of Ray's workers deadlocks as it exits, and would stay for ever."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
 
 
 @contextmanager
@@ -87,11 +104,13 @@ def _embed(cpus: int) -> Iterator[Session]:
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
             "NCCL_SOCKET_IFNAME": _LOOPBACK,
         }
-        stack.enter_context(_environment(private))
+        stack.enter_context(environment(private))
         stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False  # it was read when Ray was imported
+        workers: list[psutil.Process] = []
+        stack.callback(_kill, workers)
         for_workers = {"HOME": str(Path.home())}
-        with _environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}):
+        with environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}):
             stack.enter_context(
                 _initialised(
                     address="local",
@@ -103,11 +122,14 @@ def _embed(cpus: int) -> Iterator[Session]:
                     _temp_dir=scratch,
                 )
             )
-        _embedded = Session(scratch)
+        _embedded, started = Session(scratch), ray._private.worker.global_worker.node.live_processes()
         try:
             yield _embedded
         finally:
             _embedded = None
+            for _, process in started:
+                with suppress(psutil.Error):
+                    workers += psutil.Process(process.pid).children(recursive=True)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -50,7 +51,7 @@ def _decode(table: pa.Table) -> list[Loaded]:
             {name: np.ndarray(shape, dtype, content, offset) for name, (offset, dtype, shape) in batch.items()}
             for batch in fields["micro_batches"]
         ]
-        return Step(**fields | {"micro_batches": batches})
+        return replace(Step(**fields), micro_batches=batches)
 
     return [
         InputError(item) if isinstance(item, str) else step(item) for item in json.loads(table["header"][0].as_py())

@@ -7,6 +7,8 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,12 +17,13 @@ import ray.train
 import ray.train.torch
 import torch
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
-from raymill.cluster import resources
+from raymill.cluster import resources, seats
 from raymill.cluster.mailbox import POLL_SECONDS, open_mailbox, stop_orders
 from raymill.cluster.rendezvous import FileRendezvous
 from raymill.cluster.resources import Placement
-from raymill.cluster.session import Session, secrets_for_workers
+from raymill.cluster.session import FIT_THREAD, Session, secrets_for_workers
 from raymill.cluster.stream import stream
 from raymill.engine import hardware, loop
 from raymill.engine.checkpoints import Checkpoint
@@ -30,6 +33,9 @@ from raymill.engine.team import Team
 from raymill.errors import Interrupted, RaymillError
 
 _WAITING_NOTICE_SECONDS = 60
+# Nodes come in waves, and each change of the team costs a restart.
+_START_PATIENCE_SECONDS, _GROWTH_PATIENCE_SECONDS = 3, 60
+_WAITING, _NOT_STARTED = "waiting for room for the workers", "stopped before the workers had started"
 
 
 def map_in_tasks(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
@@ -51,11 +57,12 @@ def _lost_contact(error: Exception) -> bool:
     return of_gloo or isinstance(error, ray.exceptions.RayError | torch.distributed.DistError)
 
 
-def work(job: Job, placement: Placement, mailbox: Any, distributed: bool) -> None:
+def _work(job: Job, placement: Placement, mailbox: Any) -> None:
     """One worker's life. The outcome goes to the mailbox, as Ray would bury it in a traceback."""
+    ray.get(mailbox.post.remote(Report()))  # fails if the driver has given up waiting for this worker
     torch.set_num_threads(placement.threads)
     try:
-        team = Team(hardware.local_device("cuda" if placement.gpus else "cpu"), distributed)
+        team = Team(hardware.local_device("cuda" if placement.gpus else "cpu"), distributed=True)
         with stop_orders(mailbox) as ordered:
             summary = loop.run(job, Host(team, mailbox.post.remote, ordered.is_set, stream, "ray"))
     except Exception as error:
@@ -67,7 +74,7 @@ def work(job: Job, placement: Placement, mailbox: Any, distributed: bool) -> Non
         ray.get(mailbox.post.remote(summary))
 
 
-def worker_environment(placement: Placement) -> dict[str, str]:
+def _worker_environment(placement: Placement) -> dict[str, str]:
     # The loop runs on a thread, and only glibc's main arena can keep freed tensors: see `keep_freed_memory`.
     one_arena = {} if placement.gpus else {"MALLOC_ARENA_MAX": "1"}
     quiet = {"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}
@@ -81,34 +88,34 @@ class _Trainer(ray.train.torch.TorchTrainer):
         return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
 
 
-def _trainer(job: Job, session: Session, placement: Placement, mailbox: Any) -> Any:
-    scale, backend = job.config.scale, "nccl" if placement.gpus else "gloo"
-    elastic = scale.min_workers and scale.min_workers < scale.workers
-    shared = ray.put(job)
+def _trainer(job: Job, session: Session, placement: Placement, workers: int, mailbox: Any) -> Any:
+    backend, shared = "nccl" if placement.gpus else "gloo", ray.put(job)
     return _Trainer(
         # A closure, so that Ray Train's controller does not import the recipe.
-        lambda: work(ray.get(shared), placement, mailbox, distributed=True),
+        lambda: _work(ray.get(shared), placement, mailbox),
         torch_config=(
             FileRendezvous(backend, folder=session.scratch) if session.scratch else ray.train.torch.TorchConfig(backend)
         ),
         scaling_config=ray.train.ScalingConfig(
-            num_workers=(scale.min_workers, scale.workers) if elastic else scale.workers,
+            num_workers=workers,
             use_gpu=bool(placement.gpus),
             resources_per_worker={"CPU": placement.cpus, "GPU": placement.gpus},
         ),
         run_config=ray.train.RunConfig(
-            # Ray Train keeps only its own bookkeeping here, and would resume from it under a name that it has seen.
+            # Ray Train would resume from its bookkeeping under a name that it has seen.
             name=uuid.uuid4().hex,
-            storage_path=session.scratch or ray._private.worker.global_worker.node.get_session_dir_path(),
-            failure_config=ray.train.FailureConfig(max_failures=0, max_preemption_failures=0),
+            storage_path=session.bookkeeping,
+            failure_config=ray.train.FailureConfig(
+                max_failures=0, max_preemption_failures=0, controller_failure_limit=0
+            ),
             logging_config=ray.train.LoggingConfig("CRITICAL"),  # failures are told once, by the driver
-            worker_runtime_env={"env_vars": worker_environment(placement)},
+            worker_runtime_env={"env_vars": _worker_environment(placement)},
         ),
     )
 
 
-def _in_thread(call: Callable[[], Any]) -> "Future[Any]":
-    """Off the main thread, Ray Train leaves the signals alone. A daemon, so that leaving never waits for it."""
+def in_thread(call: Callable[[], Any]) -> "Future[Any]":
+    """Off the main thread, Ray leaves the signals alone. A daemon, so that leaving never waits for it."""
     future: Future[Any] = Future()
 
     def run() -> None:
@@ -117,52 +124,89 @@ def _in_thread(call: Callable[[], Any]) -> "Future[Any]":
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="raymill-fit", daemon=True).start()
+    threading.Thread(target=run, name=FIT_THREAD, daemon=True).start()
     return future
 
 
-def _attempt(
-    job: Job, session: Session, placement: Placement, report: Callable[[Report], None], stopping: Callable[[], bool]
-) -> dict[str, Any] | BaseException:
-    """The summary, or what ended the workers."""
-    outcome: dict[str, Any] | BaseException | None = None
-    with open_mailbox() as mailbox:
-        fit = _in_thread(_trainer(job, session, placement, mailbox).fit)
-        began, heard, ended = time.monotonic(), False, False
-        while not ended:
-            ended = not wait([fit], POLL_SECONDS).not_done
-            for message in ray.get(mailbox.collect.remote(stopping(), resources.draining_nodes())):
-                heard = True
-                if isinstance(message, Report):
-                    report(message)
-                else:
-                    outcome = outcome or message
-            if not heard and stopping():
-                return Interrupted("stopped before the workers had started")
-            if not heard and time.monotonic() > began + _WAITING_NOTICE_SECONDS:
-                began = time.monotonic()
-                report(Report(notices=["waiting for the workers to be placed and to load the model"]))
-    return outcome or fit.exception() or RaymillError("the workers ended without a result")
+@dataclass(frozen=True)
+class _Driver:
+    job: Job
+    session: Session
+    placement: Placement
+    report: Callable[[Report], None]
+    stopping: Callable[[], bool]
+
+    def say(self, notice: str) -> None:
+        self.report(Report(notices=[notice]))
+
+    def team_size(self) -> int:
+        scale, waiting_since = self.job.config.scale, time.monotonic()
+        if (scale.min_workers or scale.workers) == scale.workers:
+            return scale.workers
+        with seats.asking(self.placement, scale.workers) as asked:
+            while not (count := asked.granted(scale.min_workers or 1, _START_PATIENCE_SECONDS)):
+                if self.stopping():
+                    raise Interrupted(_NOT_STARTED)
+                if time.monotonic() > waiting_since + _WAITING_NOTICE_SECONDS:
+                    waiting_since = time.monotonic()
+                    self.say(_WAITING)
+                time.sleep(POLL_SECONDS)
+        if count < scale.workers:
+            self.say(f"training on {count} of {scale.workers} workers until there is room for more")
+        return count
+
+    def attempt(self) -> dict[str, Any] | BaseException:
+        """The summary, or what ended the workers."""
+        outcome: dict[str, Any] | BaseException | None = None
+        workers, spare, ended, growing = self.team_size(), None, False, False
+        with open_mailbox() as mailbox, ExitStack() as stack:
+            fit = in_thread(_trainer(self.job, self.session, self.placement, workers, mailbox).fit)
+            while not ended:
+                ended = not wait([fit], POLL_SECONDS).not_done
+                growing = growing or bool(spare and spare.granted(1, _GROWTH_PATIENCE_SECONDS))
+                for message in ray.get(mailbox.collect.remote(growing or self.stopping(), resources.draining_nodes())):
+                    # Only now, or these requests would compete with the workers' own.
+                    spare = spare or stack.enter_context(
+                        seats.asking(self.placement, self.job.config.scale.workers - workers)
+                    )
+                    if isinstance(message, Report):
+                        self.report(message)
+                    else:
+                        outcome = outcome or message
+                if not spare and self.stopping():
+                    raise Interrupted(_NOT_STARTED)
+        if isinstance(outcome, Interrupted) and not self.stopping():
+            return _Moved("there is room for more workers" if growing else "a worker's node is being drained")
+        return outcome or fit.exception() or RaymillError("the workers ended without a result")
+
+
+class _Moved(Exception):
+    """The workers have saved and stopped on purpose."""
 
 
 def train(
     job: Job, session: Session, placement: Placement, report: Callable[[Report], None], stopping: Callable[[], bool]
 ) -> dict[str, Any]:
+    driver, losses = _Driver(job, session, placement, report, stopping), 0
     checkpoints = partial(Checkpoint.all, RunFolder(job.config.output).checkpoints)
-    restarts = 0
     while True:
-        before = checkpoints()[-1:]
-        outcome = _attempt(job, session, placement, report, stopping)
+        before, outcome = checkpoints()[-1:], driver.attempt()
         if isinstance(outcome, dict):
             return outcome
-        drained = isinstance(outcome, Interrupted) and not stopping()
-        if not drained and (isinstance(outcome, RaymillError) or stopping()):
+        if isinstance(outcome, RaymillError):
             raise outcome
-        restarts = 1 if drained or checkpoints()[-1:] > before else restarts + 1
-        if not drained and restarts > job.config.scale.restarts:
+        if stopping():
+            raise Interrupted("stopped; the same command goes on from the latest checkpoint")
+        if isinstance(getattr(outcome, "controller_failure", None), WorkerGroupStartupTimeoutError):
+            driver.say(_WAITING)
+            continue
+        moved = isinstance(outcome, _Moved)
+        losses = (0 if checkpoints()[-1:] > before else losses) + (not moved)
+        if losses > job.config.scale.restarts:
             raise RaymillError(
-                f"a worker was lost {restarts} times with no checkpoint between (scale.restarts). If it ran out of "
+                f"a worker was lost {losses} times with no checkpoint between (scale.restarts). If it ran out of "
                 f"memory, lower train.micro_batch_size. The last failure: {outcome}"
             )
-        cause = "a worker's node is being drained" if drained else "a worker was lost"
-        report(Report(notices=[f"{cause}; starting the workers again from the latest checkpoint"]))
+        driver.say(
+            f"{outcome if moved else 'a worker was lost'}; starting the workers again from the latest checkpoint"
+        )

@@ -24,6 +24,11 @@ def _resolve(value: Any) -> str:
         raise ValueError(str(error)) from error
 
 
+def listed(value: Any) -> Any:
+    """One name stands for a list of it."""
+    return [value] if isinstance(value, str) else value
+
+
 # Made absolute once, where the user typed it: workers have another working directory.
 Location = Annotated[str, BeforeValidator(_resolve)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -117,6 +122,8 @@ class Train(Section):
     """Steps between checkpoints; by default every ten minutes and at each epoch's end."""
     keep_checkpoints: Count = 2
     """How many of the latest checkpoints stay. The best one stays too."""
+    profile: bool = False
+    """Write a torch profiler trace of a few early steps to `profile.json` in the run folder."""
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:
@@ -140,6 +147,13 @@ class Scale(Section):
     """On Ray, `auto` goes by the nodes that the cluster has or can launch."""
 
 
+class Log(Section):
+    trackers: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(listed)] = Field(default=[])
+    """Also send the metrics to any of `tensorboard`, `wandb` and `mlflow`. Each needs the extra of its name."""
+    project: str = "raymill"
+    """The project in Weights & Biases, and the experiment in MLflow."""
+
+
 class Config(Section):
     recipe: str
     """A built-in recipe, or `my_package.module:MyRecipe`."""
@@ -151,6 +165,7 @@ class Config(Section):
     model: Model = Model()
     train: Train = Train()
     scale: Scale = Scale()
+    log: Log = Log()
 
     def defaults(self) -> dict[str, Any]:
         """The default of each key that has one, in the sections that this config uses."""

@@ -11,6 +11,7 @@ from raymill import storage
 from raymill.errors import InputError
 from raymill.formats.zips import is_litter
 
+RUN_MARK = ".raymill-owner"  # in every run folder, which may lie inside the data folder
 # Beyond this much data, each large file is hashed by samples.
 HASHED_WHOLE = 1 << 30
 _SAMPLES, _SAMPLE_BYTES = 16, 64 << 10
@@ -33,7 +34,7 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 
 def list_files(location: str) -> list[DataFile]:
-    """The file, the files under the folder, or those that the glob matches, by name. Hidden files are left out."""
+    """The file, the files under the folder, or those that the glob matches, by name; no hidden file and no run."""
     if storage.exists(location) and not storage.is_folder(location):
         info = storage.stat(location)
         return [DataFile(location, info.size, info.modified_ns, storage.name(location))]
@@ -48,6 +49,8 @@ def list_files(location: str) -> list[DataFile]:
     files = [
         DataFile(file.location, file.size, file.modified_ns, file.location[start:]) for file in storage.list_files(root)
     ]
+    runs = tuple(file.name.removesuffix(RUN_MARK) for file in files if file.name.endswith(f"/{RUN_MARK}"))
+    files = [file for file in files if not file.name.startswith(runs)]
     return [file for file in files if not is_litter(file.name) and _matches(file.name.split("/"), pattern)]
 
 

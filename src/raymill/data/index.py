@@ -61,13 +61,12 @@ def map_in_processes(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
 class Indexer:
     """What a recipe uses to find, scan and cache its data."""
 
-    def __init__(self, cache: str, mapper: Mapper = map_in_processes, skip_bad: bool = False, output: str = "") -> None:
+    def __init__(self, cache: str, mapper: Mapper = map_in_processes, skip_bad: bool = False) -> None:
         self.cache = cache
         self.skipped: list[str] = []
         self.notices: list[str] = []
         self._mapper = mapper
         self._skip_bad = skip_bad
-        self._own_folders = tuple(storage.join(folder, "") for folder in (cache, output) if folder)
         self._fingerprints: dict[tuple[DataFile, ...], str] = {}
 
     @property
@@ -79,9 +78,7 @@ class Indexer:
         """The files of these kinds at the location that config key `key` names. There is at least one."""
         with blame(key, OSError):
             files = data_files.find_files(location, suffixes)
-            # A run folder may lie inside the data folder.
-            own = tuple(folder for folder in self._own_folders if not storage.join(location, "").startswith(folder))
-            if not (files := [file for file in files if not file.location.startswith(own)]):
+            if not (files := [file for file in files if not file.location.startswith(storage.join(self.cache, ""))]):
                 raise data_files.nothing_at(location, suffixes)
             return files
 

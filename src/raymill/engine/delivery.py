@@ -78,7 +78,7 @@ def deliver(
         "pack_fill": job.plan.fill,
         "skipped_records": job.skipped_records,
         "skipped_steps": progress.skipped_steps,
-        "weights": "best" if job.config.train.patience and progress.best_step else "last",
+        "weights": "best" if job.config.train.patience and step == progress.best_step else "last",
         "weights_step": step,
         "weights_epoch": -(-step // job.plan.steps_per_epoch),
         **final.metrics,

@@ -22,9 +22,14 @@ def figures(values: Mapping[str, object]) -> str:
     )
 
 
+def plain_console() -> Console:
+    """Users' text stays text."""
+    return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
 class Display:
     def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._console = plain_console()
         columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=self._console, refresh_per_second=2, redirect_stdout=False)
         self._task: TaskID | None = None

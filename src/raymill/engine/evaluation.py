@@ -12,12 +12,14 @@ import numpy as np
 from raymill.data.examples import Examples
 from raymill.data.loading import Loader, prefetch
 from raymill.data.plan import Plan
+from raymill.engine.job import Job
 from raymill.engine.learner import Runner
 from raymill.engine.recipe import Scores, Scoring
 from raymill.errors import InputError
 
 KEPT_SAMPLES = 16
 FEWEST_EXAMPLES = 64
+_RUNG_EXAMPLES = 512
 # A forward pass costs about a third of a training step, so this keeps evaluation near a tenth of a run.
 _TOKENS_PER_TRAINED_TOKEN = 0.3
 
@@ -92,3 +94,17 @@ def evaluate(runner: Runner, examples: Examples, micro_batch_size: int, scoring:
     metrics |= runner.recipe.metrics(dict(sums))
     shown = samples[:: -(-len(samples) // KEPT_SAMPLES) or 1]
     return Evaluation({f"val_{name}": value for name, value in metrics.items()}, shown, time.perf_counter() - began)
+
+
+def at_rung(
+    job: Job, runner: Runner, micro_batch_size: int, scoring: Scoring | None, share: float
+) -> tuple[Evaluation, bool]:
+    """A trial's evaluation at a share of its run, and whether it goes on."""
+    assert job.rungs and job.corpus.val
+    examples, metric = job.corpus.val.sample(_RUNG_EXAMPLES), job.rungs.metric
+    result = evaluate(runner, examples, micro_batch_size, None)
+    if metric not in result.metrics:  # decoding is slow, and only some metrics need it
+        result = evaluate(runner, examples, micro_batch_size, scoring)
+    if metric not in result.metrics:
+        raise InputError(f"sweep.metric: this run gives no {metric}, only {', '.join(result.metrics)}")
+    return result, runner.team.gather(runner.team.leads and job.rungs.passes(share, result.metrics[metric]))[0]

@@ -1,15 +1,19 @@
 """The device, the precision that suits it, and how the process is set up for it."""
 
 import ctypes
+import gc
 import platform
 from contextlib import AbstractContextManager
 from typing import Any
 
+import psutil
 import torch
 
 from raymill.errors import InputError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# About what a worker and its readers take before they hold a model.
+_WORKER_BYTES = 1 << 30
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -19,6 +23,17 @@ def local_device(wanted: str) -> torch.device:
     if wanted == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def check_room(wanted: str, workers: int) -> None:
+    """Whether this machine can hold the workers. On CPU they may share cores, but not memory."""
+    gpus = torch.cuda.device_count() if wanted != "cpu" else 0  # counting opens no context in the driver
+    if wanted == "cuda" and not gpus:
+        local_device(wanted)
+    if gpus and workers > gpus:
+        raise InputError(f"scale.workers is {workers}, each with a GPU, but this machine has only {gpus}")
+    if workers > (most := max(2, psutil.virtual_memory().total // _WORKER_BYTES)):
+        raise InputError(f"scale.workers is {workers}, but this machine's memory holds {most} at most")
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -41,6 +56,22 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def start_afresh(device: torch.device, share: float) -> None:
+    """For a process that has trained before, and that may have only a share of its GPU."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        torch.cuda.set_per_process_memory_fraction(float(share), device)
+
+
+def free_gpu_bytes(device: torch.device) -> int:
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device) * total
+    return int(min(free, allowed - torch.cuda.memory_reserved(device)))
 
 
 def describe(device: torch.device) -> str:

@@ -10,6 +10,7 @@ from raymill.data.examples import Corpus
 from raymill.data.loading import Loader, Stream, prefetch
 from raymill.data.plan import Plan
 from raymill.engine.recipe import Recipe
+from raymill.engine.rungs import Rungs
 from raymill.engine.team import Team
 
 
@@ -22,6 +23,7 @@ class Job:
     fingerprint: str
     skipped_records: int = 0
     owner: str = ""  # the token of the process that holds the run folder
+    rungs: Rungs | None = None  # in a sweep
 
     @property
     def config(self) -> Config:

@@ -1,5 +1,6 @@
 """A model with its optimizer, on one worker: one training step, wherever the other workers are."""
 
+import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -27,6 +28,8 @@ def seed_torch(seed: int, *purpose: int) -> None:
     """Random state is a function of its purpose, so a checkpoint need not hold it."""
     state = int(np.random.SeedSequence(seed, spawn_key=purpose).generate_state(1, np.uint64)[0])
     torch.default_generator.manual_seed(state)
+    random.seed(state)  # a recipe may draw from these too
+    np.random.seed(state % 2**32)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(state)
 

@@ -13,10 +13,11 @@ from raymill import storage
 from raymill.data.loading import Loader, Step
 from raymill.engine import delivery, memory, ownership
 from raymill.engine.checkpoints import METRICS, STATE, Checkpoint
-from raymill.engine.evaluation import Evaluation, evaluate, periodic_subset
+from raymill.engine.evaluation import Evaluation, at_rung, evaluate, periodic_subset
 from raymill.engine.job import Host, Job, Report
 from raymill.engine.learner import Learner
 from raymill.engine.metrics import MetricsLog
+from raymill.engine.profiling import profiled
 from raymill.engine.progress import Progress
 from raymill.engine.run_folder import RunFolder
 from raymill.engine.saver import Saver
@@ -32,15 +33,11 @@ _LOG_SECONDS = 0.5
 def run(job: Job, host: Host) -> dict[str, Any] | None:
     """Trains to the end, from the latest checkpoint if there is one. The first worker returns the summary."""
     ownership.check_visible(job.config.output, job.owner)
-    try:
+    with memory.explained(job.config):
         loop = _Loop(job, host)
         with closing(loop.saver):
             loop.train()
             return loop.finish()
-    except (torch.OutOfMemoryError, MemoryError, RuntimeError) as error:
-        if not memory.ran_out(error):
-            raise
-        raise RaymillError(memory.advice(job.config)) from error
 
 
 class _Loop:
@@ -56,6 +53,8 @@ class _Loop:
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
         self.unlogged: list[tuple[dict[str, float], Tensor]] = []
         self.logged_at = self.clock = 0.0
+        self.rungs = job.rungs.at_steps(job.steps) if job.rungs else {}
+        self.pruned: Evaluation | None = None  # the evaluation at the rung that this trial did not pass
         self.eval_every = self.settings.eval_every or job.recipe.eval_every or job.plan.steps_per_epoch
         tokens_per_step = job.corpus.train.lengths.sum() / job.plan.rows_per_epoch * self.settings.batch_size
         self.periodic = job.corpus.val and periodic_subset(job.corpus.val, self.eval_every * tokens_per_step)
@@ -73,8 +72,10 @@ class _Loop:
             if team.leads:
                 self.log.amend_last(row)
         self.clock = time.perf_counter()
-        with closing(self.host.stream(loader, range(progress.step, job.steps))) as stream:
-            while progress.step < job.steps and not self._out_of_patience():
+        steps, trace = range(progress.step, job.steps), self.folder / "profile.json"
+        profiling = profiled(trace if self.settings.profile and team.leads else None, len(steps))
+        with closing(self.host.stream(loader, steps)) as stream, profiling as step_done:
+            while progress.step < job.steps and not (self.pruned or self._out_of_patience()):
                 asked = time.perf_counter()
                 step = next(stream)
                 progress.data_wait_seconds += time.perf_counter() - asked
@@ -90,6 +91,7 @@ class _Loop:
                 if bad or stop or isinstance(step, InputError):
                     raise self._leave(step if isinstance(step, InputError) else None)
                 self._learn(step)
+                step_done()
                 self._after_step(log_due, save_due)
 
     def _learn(self, step: Step) -> None:
@@ -109,12 +111,17 @@ class _Loop:
         # The end gets the full evaluation. Only early stopping needs the comparable one there too.
         eval_due = self.periodic is not None and (bool(settings.patience) if last else step % self.eval_every == 0)
         save_due |= last or (step % settings.checkpoint_every == 0 if settings.checkpoint_every else epoch_ended)
-        if not (log_due or eval_due or save_due or epoch_ended):
+        if not (log_due or eval_due or save_due or epoch_ended or step in self.rungs):
             return
         rows = self._read_outcomes()
         try:
             if eval_due:
                 save_due |= self._validate(rows[-1], save_due)
+            if step in self.rungs and not self._out_of_patience():
+                result, passed = at_rung(self.job, self.learner, self.micro_batch_size, self.scoring, self.rungs[step])
+                self.progress.eval_seconds += result.seconds
+                rows[-1] |= result.metrics
+                self.pruned = None if passed else result
         except InputError as error:
             self._publish(rows)
             raise self._leave(error) from error
@@ -220,13 +227,13 @@ class _Loop:
 
     def finish(self) -> dict[str, Any] | None:
         job, progress = self.job, self.progress
-        delivered = (self.settings.patience and progress.best_step) or progress.step
+        delivered = (self.settings.patience and not self.pruned and progress.best_step) or progress.step
         if delivered != progress.step or self.learner.sharded:
             self._settle()  # the weights are about to be read back
         if delivered != progress.step:
             delivery.load_weights(self.learner.model, Checkpoint.of(self.folder.checkpoints, delivered))
-        final = Evaluation({"val_examples": 0})
-        if job.corpus.val:
+        final = self.pruned or Evaluation({"val_examples": 0})
+        if job.corpus.val and not self.pruned:
             final = evaluate(self.learner, job.corpus.val, self.micro_batch_size, self.scoring)
             progress.eval_seconds += final.seconds
             if delivered == progress.step and self.team.leads:
@@ -235,5 +242,7 @@ class _Loop:
         self._settle()
         if not self.team.leads:
             return None
-        facts = {"status": "stopped_early" if progress.step < job.steps else "finished", "engine": self.host.engine}
+        facts: dict[str, Any] = {"status": "stopped_early" if progress.step < job.steps else "finished"}
+        facts |= {"status": "pruned", "rung": self.rungs[progress.step]} if self.pruned else {}
+        facts["engine"] = self.host.engine
         return delivery.deliver(job, self.learner, progress, final, delivered, self.micro_batch_size, facts)

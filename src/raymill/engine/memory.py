@@ -1,12 +1,17 @@
 """How many rows fit in one forward pass."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from raymill.config import Config
 from raymill.data.examples import Examples
+from raymill.engine import hardware
 from raymill.engine.learner import Runner
+from raymill.errors import RaymillError
 
 # Fixed, and not a share of free memory, so that a CPU run is bit-identical from one start to the next.
 _CPU_BUDGET = 1 << 30
@@ -50,20 +55,23 @@ def micro_batch_size(runner: Runner, examples: Examples) -> int:
         per_row *= 3  # one block at a time is recomputed in full
     budget = _CPU_BUDGET
     if team.device.type == "cuda":
-        torch.cuda.empty_cache()
         gradients = sum(weight.nbytes for weight in runner.model.parameters() if weight.requires_grad)
-        budget = int((torch.cuda.mem_get_info(team.device)[0] - 2 * gradients) * _CUDA_SHARE)
+        budget = int((hardware.free_gpu_bytes(team.device) - 2 * gradients) * _CUDA_SHARE)
     return min(team.gather(max(1, min(rows, budget // per_row))))
 
 
-def ran_out(error: Exception) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-
-
-def advice(config: Config) -> str:
-    train = config.train
-    remedies = ["lower train.micro_batch_size, which does not change the result"] * (train.micro_batch_size != 1)
-    remedies += ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
-    remedies += ["use scale.strategy=fsdp on several GPUs"] * (config.scale.strategy != "fsdp")
-    return f"out of memory: {', or '.join([*remedies, 'choose shorter rows or a smaller model'])}"
+@contextmanager
+def explained(config: Config) -> Iterator[None]:
+    """Running out of memory, as a message that says what to change."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # The CPU allocator raises a plain RuntimeError.
+        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
+            raise
+        train = config.train
+        remedies = ["lower train.micro_batch_size, which does not change the result"] * (train.micro_batch_size != 1)
+        remedies += ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
+        remedies += ["use scale.strategy=fsdp on several GPUs"] * (config.scale.strategy != "fsdp")
+        remedies += ["choose shorter rows or a smaller model"]
+        raise RaymillError(f"out of memory: {', or '.join(remedies)}") from error

@@ -10,14 +10,15 @@ from contextlib import contextmanager, suppress
 from filelock import FileLock, Timeout
 
 from raymill import storage
+from raymill.data.files import RUN_MARK
 from raymill.errors import InputError, RaymillError, blame
 
-_OWNER, _LOCK = ".owner", ".lock"
+_LOCK = ".lock"
 _BEAT_SECONDS = 3.0
 
 
 def _read(folder: str) -> str:
-    location = storage.join(folder, _OWNER)
+    location = storage.join(folder, RUN_MARK)
     return storage.read_bytes(location).decode() if storage.exists(location) else ""
 
 
@@ -35,7 +36,7 @@ def _locked(folder: str, token: str) -> Iterator[None]:
     if not lock.is_locked:
         raise _busy(folder)
     try:
-        storage.write_bytes(storage.join(folder, _OWNER), token.encode())
+        storage.write_bytes(storage.join(folder, RUN_MARK), token.encode())
         yield
     finally:
         lock.release()
@@ -44,7 +45,7 @@ def _locked(folder: str, token: str) -> Iterator[None]:
 @contextmanager
 def _leased(folder: str, token: str) -> Iterator[None]:
     """Object stores have no locks. The owner keeps rewriting its file, and a newcomer waits to see whether it does."""
-    owner, done = storage.join(folder, _OWNER), threading.Event()
+    owner, done = storage.join(folder, RUN_MARK), threading.Event()
     with blame(f"output: cannot write {folder}", OSError):
         before = _read(folder)
         for _ in range(8 if before else 0):
@@ -67,7 +68,7 @@ def _leased(folder: str, token: str) -> Iterator[None]:
         done.set()
         heart.join()
         if _read(folder).startswith(token):
-            storage.delete(owner)
+            storage.write_bytes(owner, b"")
 
 
 @contextmanager

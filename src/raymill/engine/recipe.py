@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -46,6 +46,7 @@ class Scores:
     """What decoding some validation examples gave: sums for `Recipe.metrics`, and results to show, as JSON values."""
 
     sums: dict[str, float]
+    # The report has a column for each key. A `plot` is drawn: {"x": name, "y": name, "series": {name: [[x, y], ...]}}.
     samples: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -56,12 +57,22 @@ class Scoring:
     periodic: bool = False  # at each evaluation, and not only at the end
 
 
+@dataclass(frozen=True)
+class Goal:
+    """How a sweep reads a metric."""
+
+    mode: Literal["min", "max"]
+    upset_by: tuple[str, ...] = ()  # keys that change its unit, so that it does not compare across their values
+
+
 class Recipe(ABC, Generic[C, M]):
     """One kind of model and its data. An instance is pickled to the workers, so it should hold little."""
 
     schema: ClassVar[type[Config]] = Config
     eval_every: ClassVar[int | None] = None
     """The default pace of evaluation in steps; None for each epoch's end."""
+    goals: ClassVar[Mapping[str, Goal]] = {"val_loss": Goal("min")}
+    """The metrics that a sweep may rank by."""
 
     def __init__(self, config: C, start: str | None = None) -> None:
         self.config = config
@@ -111,6 +122,10 @@ class Recipe(ABC, Generic[C, M]):
     def score(self, model: M, examples: list[Any]) -> Scores:
         """Decodes validation examples, as `Examples.read` gives them."""
         raise NotImplementedError
+
+    def show(self, assets: Path, example: Any) -> str:
+        """One example of `Examples.read` for `raymill check`, with the part that is learnt in ⟦ ⟧."""
+        return repr(example)
 
     def preview(self, model: M) -> str | None:
         """Something that the model makes, logged after each epoch."""

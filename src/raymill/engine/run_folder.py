@@ -12,17 +12,22 @@ from raymill.engine.checkpoints import STATE, Checkpoint, Damaged
 from raymill.errors import InputError
 
 FORMAT = 1
-FINISHED = ("finished", "stopped_early")
+COMPLETE = ("finished", "stopped_early")
+FINISHED = (*COMPLETE, "pruned")  # these have a model
 # Keys that change how or where the work is done, and not its result.
 _FREE = (
     *("output", "scale.", "generate.", "export.", "log.", "data.cache"),
     *("train.micro_batch_size", "train.gradient_checkpointing"),
-    *("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.profile", "train.compile"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.profile"),
     # The fingerprint decides whether the data is the same.
     *("data.path", "data.val_path"),
 )
 _LENGTH = ("train.epochs", "train.max_steps")
 _NEW_RUN = "Choose another `output`; `model.init_from={}` starts it from these weights"
+
+
+def changes_nothing(key: str) -> bool:
+    return key.startswith(_FREE)
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         storage.write_bytes(self.config, to_yaml(config.model_dump(mode="json")).encode())
 
-    def check_free_or_run(self) -> None:
+    def check_free_or_run(self, sweep: bool = False) -> None:
         """A folder with other people's `model/` or `config.yaml` must not lose them."""
         if "/runtime_resources/working_dir_files/" in self.location:
             raise InputError(
@@ -76,8 +81,11 @@ class RunFolder:
             raise InputError(f"output: {self.location} is a file")
         names = set(storage.list_names(self.location))
         taken = names & {"config.yaml", "metrics.csv", "summary.json", "model", "checkpoints", "report.html"}
+        taken |= names & {"trials", "trials.csv", "rungs", "best.yaml"} if sweep else set()
         if taken and not ("summary.json" in names and "raymill" in self.read_summary().get("versions", {})):
             raise InputError(f"output: {self.location} holds {min(taken)} but is no raymill run; choose another folder")
+        if taken and self.read_summary().get("sweep", False) != sweep:
+            raise InputError(f"output: {self.location} holds a {'run' if sweep else 'sweep'}; choose another folder")
 
     def latest_checkpoint(self, notify: Callable[[str], None]) -> Checkpoint | None:
         """The newest checkpoint that is whole."""
@@ -108,9 +116,9 @@ class RunFolder:
                 continue
         return None
 
-    def check_same_config(self, before: Mapping[str, Any], config: Config) -> None:
+    def check_same_config(self, before: Mapping[str, Any], config: Config, may_lengthen: bool = True) -> None:
         train = config.train
-        any_length = train.schedule == "constant" and not 0 < train.warmup < 1
+        any_length = may_lengthen and train.schedule == "constant" and not 0 < train.warmup < 1
         # Evaluations decide where early stopping ends a run.
         free = [key for key in _FREE if not (train.patience and key == "train.eval_every")]
         old, new = flatten(before), flatten(config.model_dump(mode="json"))

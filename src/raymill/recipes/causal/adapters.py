@@ -67,6 +67,9 @@ def restore(lm: Any, folder: Path, lora: Lora | None) -> None:
     if lora:
         if (lora.r, lora.alpha) != (config.r, config.lora_alpha):
             raise InputError(f"model.lora: the adapter in {folder} has r {config.r} and alpha {config.lora_alpha}")
+        if lora.targets not in (None, ["all-linear"]) and set(lora.targets or ()) != set(config.target_modules):
+            adapted = ", ".join(sorted(config.target_modules))
+            raise InputError(f"model.lora.targets: the adapter in {folder} adapts {adapted}")
         config.lora_dropout = lora.dropout
     _inject(lm, config)
     if torch.get_default_device().type != "meta":

@@ -4,8 +4,9 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -15,18 +16,27 @@ from raymill import storage
 from raymill.data.examples import Corpus, Examples, split
 from raymill.data.files import DataFile
 from raymill.data.index import Indexer
-from raymill.engine.recipe import Recipe
+from raymill.engine.recipe import Goal, Recipe
 from raymill.errors import InputError
 from raymill.recipes.causal import sampling, settings, text, vocabulary, weights
+from raymill.recipes.causal.encoding import load_encoder
 from raymill.recipes.causal.model import CausalLM
 from raymill.recipes.causal.source import ADAPTER, Source, base_of
+from raymill.recipes.causal.tokens import token_ids
 
 C = TypeVar("C", bound=settings.Config)
 
 _LEAST_ADDED_RATE = 1e-3
+_TOKENIZER_KEYS = ("model.name", "model.init_from", "data.merges", "data.tokenizer", "data.extend_tokenizer")
 
 
 class CausalRecipe(Recipe[C, CausalLM]):
+    goals: ClassVar[Mapping[str, Goal]] = {
+        "val_loss": Goal("min", _TOKENIZER_KEYS),
+        "val_accuracy": Goal("max", _TOKENIZER_KEYS),
+        "val_bits_per_byte": Goal("min"),
+    }
+
     @property
     def _key(self) -> str:
         return "model.init_from" if self.start else "model.name"
@@ -102,6 +112,13 @@ class CausalRecipe(Recipe[C, CausalLM]):
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
         per_byte = {"bits_per_byte": sums["loss"] / math.log(2) / sums["bytes"]} if sums.get("bytes") else {}
         return {"accuracy": sums["right"] / sums["count"], **per_byte}
+
+    def show(self, assets: Path, example: np.ndarray) -> str:
+        decode = partial(load_encoder(str(assets)).backend.decode, skip_special_tokens=False)
+        learnt = (example >= 0) & (np.arange(len(example)) > 0)  # nothing predicts the first token
+        starts = np.flatnonzero(np.diff(learnt, prepend=True))
+        runs = [decode(run.tolist()) for run in np.split(token_ids(example), starts[1:])]
+        return "".join(f"⟦{text}⟧" if number % 2 else text for number, text in enumerate(runs))
 
     def save(self, model: CausalLM, folder: Path) -> None:
         if model.base:

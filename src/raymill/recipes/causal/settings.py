@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from raymill import config, storage
-from raymill.config.schema import Fraction
+from raymill.config.schema import Fraction, listed
 
 
 def hub_name_or_location(name: str) -> str:
@@ -33,10 +33,7 @@ class Lora(config.Section):
     targets: Annotated[list[str], Field(min_length=1)] | None = None
     """Names of the layers to adapt, or `all-linear`; by default peft's choice for the architecture."""
 
-    @field_validator("targets", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+    _one_is_a_list = field_validator("targets", mode="before")(listed)
 
 
 class Model(config.Model):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from raymill import storage
 from raymill.data.examples import Corpus, Examples
 from raymill.data.files import DataFile, find_files, with_suffix
 from raymill.data.index import Indexer
-from raymill.engine.recipe import Scores, Scoring
+from raymill.engine.recipe import Goal, Scores, Scoring
 from raymill.errors import InputError, blame
 from raymill.formats import tables, zips
 from raymill.recipes.causal.encoding import plain_backend
@@ -29,6 +29,7 @@ _SUFFIXES = (*tables.SUFFIXES, ".zip")
 class Multipack(CausalRecipe[Config]):
     schema = Config
     eval_every = 25
+    goals: ClassVar[Mapping[str, Goal]] = {**CausalRecipe.goals, "val_wer": Goal("min"), "val_cer": Goal("min")}
 
     def index(self, indexer: Indexer) -> Corpus:
         files, source = indexer.find("data.path", self.config.data.path, _SUFFIXES), self.open_source()

@@ -1,9 +1,10 @@
 """multipack's keys and defaults."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from raymill.config.schema import listed
 from raymill.recipes.causal import settings as causal
 
 
@@ -21,10 +22,7 @@ class Data(causal.Data):
     spaced: bool = False
     """Put a space between speech tokens, for models that were trained so. It doubles the length."""
 
-    @field_validator("locales", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+    _one_is_a_list = field_validator("locales", mode="before")(listed)
 
 
 class Model(causal.Pretrained):

@@ -1,0 +1,117 @@
+"""`raymill check`: all that a run would do up to its first steps, with nothing written to its folder."""
+
+import datetime
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from raymill import storage
+from raymill.api.loading import load_recipe, with_start
+from raymill.api.sweep_requests import read_sweep
+from raymill.api.training import describe, job_of, mapper_for
+from raymill.config.loading import Source, read_values
+from raymill.data.index import Indexer
+from raymill.data.loading import Loader, Step
+from raymill.engine import hardware, memory
+from raymill.engine.job import Job
+from raymill.engine.learner import Learner
+from raymill.engine.recipe import Recipe
+from raymill.engine.run_folder import RunFolder
+from raymill.engine.team import Team
+from raymill.errors import InputError
+
+_TIMED_SECONDS, _TIMED_STEPS = 2.0, 30
+_SHOWN_CHARACTERS = 1200
+
+
+def _timed(learner: Learner, step: Step | InputError) -> tuple[float, float]:
+    if isinstance(step, InputError):
+        raise step
+    began = time.perf_counter()
+    loss = learner.step(step, 0.0)[0].item()
+    return time.perf_counter() - began, loss
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _steps(job: Job) -> Iterator[str]:
+    """One worker's share, in this process."""
+    examples, scale = job.corpus.train, job.config.scale
+    device = hardware.local_device(scale.device if torch.cuda.is_available() else "cpu")
+    learner = Learner(job.recipe, storage.local_folder(job.corpus.assets), Team(device))
+    counts = [sum(map(torch.numel, weights)) for weights in (learner.model.parameters(), learner.weights.values())]
+    yield f"parameters: {counts[0]:,}, of which {counts[1]:,} are trained"
+    rows = -(-job.config.train.batch_size // scale.workers)
+    size = min(rows, memory.micro_batch_size(learner, examples))
+    ids = np.tile(memory.heaviest_row(examples), size)
+    tokens = int(examples.lengths[ids].sum())
+    loss = _timed(learner, Step(0, [examples.collate(examples.read(ids, 1))], 1, len(ids), tokens))[1]
+    yield (
+        f"largest batch: {size} rows a pass, {tokens:,} tokens, loss {loss:.4g}, "
+        f"peak memory {_peak_bytes(device) / 2**30:.2f} GiB on {hardware.describe(device)}"
+    )
+    loader, seconds = Loader(examples, job.plan, size, 0, scale.workers), list[float]()
+    while sum(seconds) < _TIMED_SECONDS and len(seconds) < min(_TIMED_STEPS, job.steps):
+        seconds.append(_timed(learner, loader.load(range(len(seconds), len(seconds) + 1))[0])[0])
+    each = statistics.median(seconds)
+    where = "" if scale.workers == 1 else f", if each of the {scale.workers} workers is as quick as this machine"
+    yield f"estimate: {each:.3g} s a step, {datetime.timedelta(seconds=round(each * job.steps))} of training{where}"
+
+
+def _data(job: Job) -> Iterator[str]:
+    yield describe(job)
+    for name, examples in (("training", job.corpus.train), ("validation", job.corpus.val)):
+        if examples:
+            lengths = zip(
+                ("shortest", "median", "95% up to", "longest"),
+                np.percentile(examples.lengths, [0, 50, 95, 100]),
+                strict=True,
+            )
+            yield f"{name} lengths: " + ", ".join(f"{kind} {length:,.0f}" for kind, length in lengths)
+    first = job.plan.rows(0)[0][:1]
+    text = job.recipe.show(storage.local_folder(job.corpus.assets), job.corpus.train.read(first, job.plan.salt(0))[0])
+    half = _SHOWN_CHARACTERS // 2
+    text = text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} … {text[-half:]}"
+    visible = "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
+    yield f"an example, with what is learnt in ⟦ ⟧:\n{visible}\n"
+
+
+def _lenient(recipe: Recipe[Any, Any]) -> Recipe[Any, Any]:
+    """With `data.skip_bad`, the index reads everything and goes on past a bad record."""
+    data = recipe.config.data.model_copy(update={"skip_bad": True})
+    return type(recipe)(recipe.config.model_copy(update={"data": data}))
+
+
+def check(config: Source, overrides: Sequence[str] = ()) -> Iterator[str]:
+    """Lines for the user, as they become known. Bad records raise an `InputError` after all have been listed."""
+    is_sweep = "sweep" in read_values(config)
+    recipe = read_sweep(config, overrides)[0].recipe if is_sweep else load_recipe(config, overrides)
+    RunFolder(recipe.config.output).check_free_or_run(is_sweep)
+    with ExitStack() as stack:
+        mapper = mapper_for(recipe.config, stack)
+        scratch, cache = stack.enter_context(tempfile.TemporaryDirectory(prefix="raymill-")), recipe.config.data.cache
+        # Tasks on other nodes could not write to this machine's temporary folder.
+        indexer = Indexer(cache, mapper, skip_bad=True) if cache else Indexer(scratch, skip_bad=True)
+        try:
+            job = job_of(with_start(_lenient(recipe), RunFolder(scratch)), indexer)
+        except InputError:
+            yield from (f"bad: {problem}" for problem in indexer.skipped)
+            raise
+        yield from (*indexer.notices, *(f"bad: {problem}" for problem in indexer.skipped), *_data(job))
+        if (bad := len(indexer.skipped)) and not recipe.config.data.skip_bad:
+            raise InputError(f"{bad:,} bad record{'s' * (bad > 1)}, listed above; mend them, or set data.skip_bad=true")
+        with memory.explained(job.config):
+            yield from _steps(replace(job, recipe=type(recipe)(recipe.config, job.recipe.start)))

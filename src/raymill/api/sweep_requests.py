@@ -1,0 +1,110 @@
+"""A sweep's config, checked before anything starts."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from raymill.api.loading import load_recipe
+from raymill.config.loading import Source, flatten, read_values, set_key, validate
+from raymill.config.sweep import Sweep, WithSweep
+from raymill.engine.recipe import Recipe
+from raymill.engine.run_folder import RunFolder, changes_nothing
+from raymill.errors import InputError, blame
+from raymill.search.space import Point, Space, probes
+
+# A value may be wrong only beside some others, so it is tried in this many points before it is refused.
+_ATTEMPTS = 12
+_VALIDATION_KEYS = ("data.val_path", "data.val_fraction", "data.max_val_examples")
+_MAY_CHANGE = {"trials", "time_budget", "gpus", "concurrency"}
+
+
+@dataclass(frozen=True)
+class Request:
+    base: dict[str, Any]  # the keys as typed, so that defaults which depend on swept keys still follow them
+    recipe: Recipe[Any, Any]
+    sweep: Sweep
+
+    def at(self, point: Point, output: str | None = None) -> Recipe[Any, Any]:
+        values, config = copy.deepcopy(self.base), self.recipe.config
+        shared = {"output": output or config.output, "data.cache": config.data.cache or f"{config.output}/cache"}
+        for key, value in (point | shared).items():
+            set_key(values, key, copy.deepcopy(value))
+        return load_recipe(values)
+
+
+def _read(source: Source, overrides: Sequence[str]) -> Request:
+    spans = [override for override in overrides if override.startswith("sweep.space.")]
+    values = read_values(source, [override for override in overrides if override not in spans])
+    for override in spans:  # the rest of such a key is one name, dots and all
+        name, _, text = override.removeprefix("sweep.space.").partition("=")
+        space = (values.get("sweep") or {}).get("space") or {}
+        space = {key: span for key, span in (space | {name: read_values({}, [f"span={text}"])["span"]}).items() if span}
+        set_key(values, "sweep.space", space)
+    section = {"sweep": values.pop("sweep")} if "sweep" in values else {}
+    return Request(values, load_recipe(values), validate(WithSweep, section).sweep)
+
+
+def _mode(request: Request) -> str:
+    sweep, goals = request.sweep, request.recipe.goals
+    swept = set(sweep.space) | {
+        key for name, span in sweep.space.items() for value in span.choice or () for key in flatten({name: value})
+    }
+    for key in sorted(swept):
+        if (
+            key == "recipe"
+            or (changes_nothing(key) and not key.startswith(("data.", "generate.")))
+            or key == "data.cache"
+        ):
+            raise InputError(f"sweep.space.{key}: cannot be swept, as it is no choice about how the model is trained")
+        if key in _VALIDATION_KEYS or (key == "data.path" and not request.recipe.config.data.val_path):
+            raise InputError(f"sweep.space.{key}: the trials would be validated on different data; fix data.val_path")
+    if not (goal := goals.get(sweep.metric)):
+        if not sweep.mode or not sweep.metric.startswith("val_"):
+            raise InputError(
+                f"sweep.metric: choose from {', '.join(goals)}, or give sweep.mode for another val_ metric"
+            )
+        return sweep.mode
+    if upsetting := swept & set(goal.upset_by):
+        others = " or ".join(name for name, other in goals.items() if not swept & set(other.upset_by))
+        remedy = f"use {others}" if others else "no metric of this recipe does"
+        raise InputError(f"sweep.metric: {sweep.metric} does not compare across values of {min(upsetting)}; {remedy}")
+    return sweep.mode or goal.mode
+
+
+def first_that_works(attempts: Iterator[Callable[[], Any]]) -> Any:
+    errors = []
+    for attempt in itertools.islice(attempts, _ATTEMPTS):
+        try:
+            return attempt()
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _check_space(request: Request, space: Space) -> None:
+    for key, span in space.ranges.items():
+        for value in probes(span):
+            with blame("sweep.space"):
+                points = itertools.chain([{}], space.draws(0))
+                first_that_works(partial(request.at, point | {key: value}) for point in points)
+
+
+def check_same_sweep(request: Request, root: RunFolder) -> None:
+    stored = read_values(root.config)
+    before = validate(WithSweep, {"sweep": stored.pop("sweep")}).sweep
+    root.check_same_config(stored, request.recipe.config, may_lengthen=False)
+    for name, value in request.sweep:
+        if name not in _MAY_CHANGE and value != getattr(before, name):
+            raise InputError(f"{root.location} holds a sweep with another sweep.{name}; choose another `output`")
+
+
+def read_sweep(source: Source, overrides: Sequence[str]) -> tuple[Request, Space]:
+    request = _read(source, overrides)
+    space = Space(request.sweep, request.recipe.config.seed, _mode(request))
+    _check_space(request, space)
+    if request.sweep.gpus < 1 < request.recipe.config.scale.workers:
+        raise InputError("sweep.gpus: workers of one trial cannot share a GPU; set scale.workers to 1")
+    return request, space

@@ -1,0 +1,165 @@
+"""`raymill sweep`: check the space, hand the trials to Ray Tune, and deliver the best."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from raymill import storage
+from raymill.api.loading import with_start
+from raymill.api.sweep_requests import Request, check_same_sweep, first_that_works, read_sweep
+from raymill.api.training import describe, index, mapper_for, recording_failure
+from raymill.config.loading import Source, to_yaml
+from raymill.data.index import Mapper
+from raymill.engine import delivery, ownership
+from raymill.engine.run_folder import RunFolder
+from raymill.engine.rungs import Rungs
+from raymill.engine.signals import stop_requests
+from raymill.errors import InputError, Interrupted, RaymillError
+from raymill.reporting import trackers
+from raymill.reporting.page import write_report
+from raymill.search.board import Board
+from raymill.search.folder import SweepFolder, Trial
+from raymill.search.space import Point, Space
+
+if TYPE_CHECKING:
+    from raymill.api.trials import Venue
+
+
+class _Driver:
+    """Gives Ray Tune its trials, and records how they end."""
+
+    def __init__(self, request: Request, space: Space, folder: SweepFolder, board: Board, mapper: Mapper) -> None:
+        self._request, self._space, self._folder, self._board, self._mapper = request, space, folder, board, mapper
+        self._fingerprints: dict[str, str] = {}
+        # A failure may have had a cause that is now mended.
+        self._unfinished = [trial for trial in folder.trials if not trial.ended or trial.status == "failed"]
+        self.venue: Venue | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._unfinished) or len(self._folder.trials) < self._space.trials
+
+    def index(self, point: Point) -> str:
+        """Fills the shared cache, so that trials which start together do not each do it."""
+        recipe = self._request.at(point)
+        key = repr((recipe.config.data, getattr(recipe.config.model, "name", None), recipe.config.model.init_from))
+        if key not in self._fingerprints:
+            try:
+                job, _ = index(with_start(recipe, self._folder.root), recipe.config.data.cache, self._mapper)
+            finally:
+                storage.delete(self._folder.root / "start")
+            if not job.corpus.val:
+                raise InputError("a sweep needs validation data: set data.val_path or data.val_fraction")
+            if not self._fingerprints:
+                self._board.say(describe(job).rpartition(";")[0])
+            self._fingerprints[key] = job.fingerprint
+        return self._fingerprints[key]
+
+    def _take(self) -> Trial | None:
+        if self._unfinished:
+            return self._unfinished.pop(0)
+        point = self._space.point(self._folder.trials) if self.has_work else None
+        return None if point is None else self._folder.add(point)
+
+    def next(self) -> tuple[int, Callable[[Any], None]] | None:
+        from raymill.api.trials import run_trial
+
+        assert self.venue
+        sweep, folder = self._request.sweep, self._folder
+        while trial := self._take():
+            try:
+                recipe = self._request.at(trial.point, trial.folder.location)
+                self.index(trial.point)
+            except InputError as error:
+                delivery.write_summary(trial.folder, {"status": "failed", "error": str(error), "bad_input": True})
+                self.ended(trial.number, False)
+                continue
+            trial.summary = delivery.write_summary(trial.folder, {"status": "waiting"})
+            name = storage.name(trial.folder.location)
+            rungs = Rungs(folder.root / "rungs", name, tuple(sweep.rungs), sweep.keep, sweep.metric, folder.mode)
+            return trial.number, partial(run_trial, trial.number, recipe, rungs, self.venue)
+        return None
+
+    def ended(self, number: int, crashed: bool) -> None:
+        trial, best = self._folder.trials[number - 1], self._folder.best
+        trial.summary = trial.folder.read_summary()
+        if crashed and not trial.ended:
+            error = "its process died; if it ran out of memory, lower sweep.concurrency or train.micro_batch_size"
+            trial.summary = delivery.write_summary(trial.folder, {"status": "failed", "error": error})
+        for other in (trial, best):
+            self._folder.drop_checkpoints(other)
+        self._folder.write_table()
+        self._board.ended(trial)
+
+    def hear(self, message: Any) -> None:
+        self._board.progress(*message)
+
+
+def _conclude(
+    folder: SweepFolder, facts: Mapping[str, Any], planned: int, stopped: bool, timed_out: bool
+) -> dict[str, Any]:
+    open_ended = len(folder.trials) < planned or not all(trial.ended for trial in folder.trials)
+    status = "interrupted" if open_ended and stopped else "out_of_time" if open_ended and timed_out else "finished"
+    summary = folder.deliver({**facts, "status": "failed" if status == "finished" and not folder.best else status})
+    write_report(folder.root)
+    if status == "interrupted" or (status == "out_of_time" and not folder.best):
+        cause = "stopped" if stopped else "sweep.time_budget ran out before any trial had finished"
+        raise Interrupted(f"{cause}; the same command goes on from there")
+    if not folder.best:
+        first = next((trial.summary for trial in folder.trials if "error" in trial.summary), {})
+        kind = InputError if first.get("bad_input") else RaymillError
+        raise kind(f"no trial gave a {folder.metric}: {first.get('error', 'see trials.csv')}")
+    return summary
+
+
+def sweep(config: Source, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Runs, or resumes, the sweep that a config file or mapping describes. Returns its summary."""
+    request, space = read_sweep(config, overrides)
+    settings, scale, root = request.sweep, request.recipe.config.scale, RunFolder(request.recipe.config.output)
+    trackers.check_installed(request.recipe.config)
+    root.check_free_or_run(sweep=True)
+    from raymill.api.trials import Venue
+    from raymill.cluster import resources, session, tuning
+
+    with ExitStack() as stack:
+        mapper = mapper_for(request.recipe.config, stack)
+        stack.enter_context(ownership.own(root.location))
+        folder, earlier = SweepFolder(root.location, settings.metric, space.mode), root.read_summary()
+        # A sweep in which nothing was learnt may begin again with any config.
+        if resumed := any(trial.status != "failed" or trial.folder.newest_state() for trial in folder.trials):
+            check_same_sweep(request, root)
+        else:
+            for name in ("trials", "rungs"):
+                storage.delete(root / name)
+            folder.trials.clear()
+        board = stack.enter_context(closing(Board(folder, space.trials)))
+        driver = _Driver(request, space, folder, board, mapper)
+        fingerprint = first_that_works(partial(driver.index, point) for point in space.draws(0))
+        if resumed:
+            root.check_same_data(earlier.get("data_fingerprint", fingerprint), fingerprint)
+        facts = {"sweep": True, "metric": settings.metric, "mode": space.mode, "data_fingerprint": fingerprint}
+        delivery.write_summary(root, facts | {"status": "running"})
+        stored = request.recipe.config.model_dump(mode="json") | {
+            "sweep": settings.model_dump(mode="json", exclude_none=True)
+        }
+        storage.write_bytes(root.config, to_yaml(stored).encode())
+        if not driver.has_work:
+            return _conclude(folder, facts, space.trials, False, False)
+        stack.enter_context(recording_failure(root))
+        ray = stack.enter_context(session.connect(scale.workers))
+        stopping, deadline = (
+            stack.enter_context(stop_requests()),
+            time.monotonic() + (settings.time_budget or float("inf")),
+        )
+        placement, concurrency = resources.share(
+            scale, ray, settings.gpus, min(settings.concurrency or space.trials, space.trials)
+        )
+        driver.venue = Venue(ray, placement)
+        board.say(f"{space.trials:,} trials, {concurrency} at a time, each on {scale.workers} × {placement}")
+        capacity = tuning.Capacity(placement, scale.workers, concurrency)
+        tuning.run_trials(
+            driver, ray, capacity, scale.restarts, lambda: stopping.is_set() or time.monotonic() > deadline
+        )
+        return _conclude(folder, facts, space.trials, stopping.is_set(), time.monotonic() > deadline)

@@ -1,0 +1,63 @@
+"""One trial of a sweep, in a process of Ray Tune's that has run others before it."""
+
+import traceback
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from raymill.api.training import prepare_run
+from raymill.cluster import resources, training
+from raymill.cluster.mailbox import stop_orders
+from raymill.cluster.resources import Placement
+from raymill.cluster.session import Session
+from raymill.data.index import map_in_processes
+from raymill.engine import delivery, hardware, loop, ownership
+from raymill.engine.job import Host, Job, Report
+from raymill.engine.recipe import Recipe
+from raymill.engine.run_folder import RunFolder
+from raymill.engine.rungs import Rungs
+from raymill.engine.team import Team
+from raymill.errors import InputError, Interrupted, RaymillError, status_of
+from raymill.reporting import trackers
+
+
+@dataclass(frozen=True)
+class Venue:
+    session: Session
+    placement: Placement
+
+
+def _train(number: int, job: Job, venue: Venue, mailbox: Any) -> None:
+    def post(news: Report) -> None:
+        mailbox.post.remote((number, news))
+
+    with stop_orders(mailbox) as ordered, trackers.tracked(job.config, post) as report:
+        if job.config.scale.workers > 1:
+            training.train(job, venue.session, venue.placement, report, ordered.is_set)
+            return
+        torch.set_num_threads(venue.placement.threads)
+        device = hardware.local_device("cuda" if venue.placement.gpus else "cpu")
+        hardware.start_afresh(device, venue.placement.gpus)
+        loop.run(job, Host(Team(device), report, ordered.is_set, engine="ray"))
+
+
+def run_trial(number: int, recipe: Recipe[Any, Any], rungs: Rungs, venue: Venue, mailbox: Any) -> None:
+    """The outcome goes to the trial's summary. If this raises, Tune calls it again in a new process."""
+    folder = RunFolder(recipe.config.output)
+    if folder.read_summary().get("status") == "failed":
+        return
+    try:
+        with ownership.own(folder.location) as owner:
+            job = prepare_run(recipe, owner, lambda _: None, map_in_processes)
+            if isinstance(job, Job):
+                _train(number, replace(job, rungs=rungs), venue, mailbox)
+    except RaymillError as error:
+        facts = {"status": status_of(error), "error": str(error), "bad_input": isinstance(error, InputError)}
+        delivery.write_summary(folder, facts)
+        if isinstance(error, Interrupted) and resources.on_draining_node():
+            raise
+    except Exception as error:
+        facts = {"status": "failed", "error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+        delivery.write_summary(folder, facts)
+        raise  # the process, or its GPU context, may be unfit for the next trial

@@ -1,0 +1,112 @@
+"""report.html: one file that asks the network for nothing."""
+
+import csv
+import io
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from typing import Any
+
+import jinja2
+import numpy as np
+from plotly.offline import get_plotlyjs
+
+from raymill import storage
+from raymill.config.loading import flatten, read_values
+from raymill.engine.run_folder import RunFolder
+from raymill.errors import blame
+from raymill.reporting.charts import Figure, curve, figure, label, marks
+from raymill.search.folder import SweepFolder, shown
+
+_MOST_TRIAL_CURVES, _MOST_PLOTS = 40, 6
+_SPEED_STEPS = 20
+
+
+def _columns(run: RunFolder) -> dict[str, np.ndarray]:
+    content = storage.read_bytes(run.metrics) if storage.exists(run.metrics) else b"step,train_loss\n"
+    # A running run may be in the middle of a line.
+    header, *rows = csv.reader(io.StringIO(content[: content.rfind(b"\n")].decode()))
+    with blame(run.metrics, ValueError):
+        values = np.array([[float(cell or "nan") for cell in row] for row in rows]).reshape(-1, len(header))
+    return dict(zip(header, values.T, strict=True))
+
+
+def _run_figures(run: RunFolder, summary: Mapping[str, Any]) -> Iterator[Figure]:
+    columns = _columns(run)
+    if not len(step := columns["step"]):
+        return
+    yield figure("Loss", [curve(name, step, columns[name]) for name in ("train_loss", "val_loss")])
+    for name, values in columns.items():
+        if name.startswith("val_") and name != "val_loss" and "examples" not in name and np.isfinite(values).sum() > 1:
+            yield figure(name, [curve(name, step, values)])
+    yield figure("Learning rate", [curve("lr", step, columns["lr"])])
+    yield figure("Gradient norm", [curve("grad_norm", step, columns["grad_norm"])])
+    apart = max(1, min(_SPEED_STEPS, len(step) // 10))
+    tokens, seconds = (np.diff(columns[name][apart - 1 :: apart], prepend=0) for name in ("tokens", "seconds"))
+    yield figure("Tokens a second", [curve("tokens/s", step[apart - 1 :: apart], tokens / np.maximum(seconds, 1e-9))])
+    plots = [
+        (number, sample["plot"]) for number, sample in enumerate(summary.get("samples", ()), 1) if "plot" in sample
+    ]
+    for number, plot in [(n, plot) for n, plot in plots if any(plot["series"].values())][:_MOST_PLOTS]:
+        yield marks(f"Sample {number}", plot)
+
+
+def _sweep_figures(sweep: SweepFolder, space: Mapping[str, Any]) -> Iterator[Figure]:
+    furthest = sorted(sweep.trials, key=lambda trial: (trial is not sweep.best, not trial.complete))
+    logs = [(trial, _columns(trial.folder)) for trial in sorted(furthest[:_MOST_TRIAL_CURVES], key=lambda t: t.number)]
+    for name in (sweep.metric, "train_loss"):
+        traces = [
+            curve(f"trial {trial.number}", log["step"], log[name], line={"width": 4 if trial is sweep.best else 1})
+            for trial, log in logs
+            if name in log
+        ]
+        yield figure(name, traces)
+    for key, span in space.items():
+        kinds = {type(trial.point[key]) for trial in sweep.trials}
+        scale = "log" if "loguniform" in span else "linear" if kinds <= {int, float} else "category"
+        traces = []
+        for name, complete, symbol in (("ran to its end", True, "circle"), ("pruned", False, "x-thin-open")):
+            trials = [trial for trial in sweep.trials if trial.value is not None and trial.complete == complete]
+            x = [label(shown(t.point[key]) or "null") if scale == "category" else t.point[key] for t in trials]
+            style = {"mode": "markers", "marker": {"symbol": symbol, "size": 9}, "name": name}
+            traces.append(
+                {"x": x, "y": [t.value for t in trials], "text": [f"trial {t.number}" for t in trials], **style}
+            )
+        yield figure(f"{sweep.metric} by {key}", traces, key, type=scale)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.5g}"
+    return f"{value:,}" if type(value) is int else shown(value)
+
+
+def write_report(run: RunFolder) -> str:
+    summary = run.read_summary()
+    config = storage.read_bytes(run.config).decode() if storage.exists(run.config) else ""
+    tables = {"Samples": summary.get("samples"), "Previews": summary.get("previews")}
+    if summary.get("sweep"):
+        sweep = SweepFolder(run.location, summary["metric"], summary["mode"])
+        figures = list(_sweep_figures(sweep, read_values(run.config)["sweep"]["space"]))
+        tables["Trials"] = [
+            {"trial": trial.number, "status": trial.status, **trial.point}
+            | {name: trial.summary.get(name) for name in (sweep.metric, "steps", "error")}
+            for trial in sweep.trials
+        ]
+    else:
+        figures = list(_run_figures(run, summary))
+    facts = flatten({key: value for key, value in summary.items() if key not in ("samples", "previews", "sweep")})
+    templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    templates.filters["text"] = _text
+    page = templates.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8")).render(
+        title=storage.name(run.location),
+        headline={
+            key: value for key, value in facts.items() if key in ("status", "steps") or key.startswith(("val_", "best"))
+        },
+        figures=figures,
+        tables={title: rows for title, rows in tables.items() if rows},
+        facts=facts,
+        config=config,
+        plotly=get_plotlyjs(),
+    )
+    storage.write_bytes(run / "report.html", page.encode())
+    return run / "report.html"

@@ -1,0 +1,154 @@
+"""The rows of metrics.csv, sent on to TensorBoard, Weights & Biases or MLflow."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib import import_module
+from typing import Any
+
+from raymill import storage
+from raymill.config import Config
+from raymill.config.loading import flatten
+from raymill.engine.job import Report
+from raymill.errors import blame, needs_extra
+
+Send = Callable[[Sequence[tuple[int, dict[str, float]]]], None]
+_IDS = "trackers.json"
+_UPLOAD_SECONDS = 60
+
+
+def _name(config: Config) -> str:
+    """A trial is named after its sweep too."""
+    parts = config.output.split("/")
+    return "/".join(parts[-3::2] if parts[-2] == "trials" else parts[-1:])
+
+
+@contextmanager
+def _tensorboard(config: Config, ids: dict[str, str]) -> Iterator[Send]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    target, remote = storage.join(config.output, "tensorboard"), storage.is_remote(config.output)
+    writer, last, uploaded = None, 0, time.monotonic()
+    with tempfile.TemporaryDirectory() as staging:
+
+        def send(rows: Sequence[tuple[int, dict[str, float]]]) -> None:
+            nonlocal writer, last, uploaded
+            if writer is None or (rows[0][0] <= last and "train_loss" in rows[0][1]):
+                if writer:
+                    writer.close()
+                # TensorBoard then forgets the steps that a resumed run does again.
+                writer = SummaryWriter(
+                    staging if remote else target, purge_step=rows[0][0] + ("train_loss" not in rows[0][1])
+                )
+            for last, values in rows:
+                for name, value in values.items():
+                    writer.add_scalar(name, value, last)
+            writer.flush()
+            if remote and time.monotonic() > uploaded + _UPLOAD_SECONDS:
+                uploaded = time.monotonic()
+                storage.copy_folder(staging, target)
+
+        try:
+            yield send
+        finally:
+            if writer:
+                writer.close()
+            storage.copy_folder(staging, target)
+
+
+@contextmanager
+def _wandb(config: Config, ids: dict[str, str]) -> Iterator[Send]:
+    import wandb
+
+    folder = os.environ.get("WANDB_DIR") or (None if storage.is_remote(config.output) else config.output)
+    with wandb.init(
+        project=config.log.project,
+        name=_name(config),
+        id=ids.get("wandb"),
+        dir=folder,
+        config=config.model_dump(mode="json"),
+        resume="allow",
+        reinit="create_new",
+        settings=wandb.Settings(console="off", quiet=True),
+    ) as run:
+        ids["wandb"] = run.id
+        # Its own step may never go back, and a resumed run's does.
+        run.define_metric("*", step_metric="step")
+
+        def send(rows: Sequence[tuple[int, dict[str, float]]]) -> None:
+            for step, values in rows:
+                run.log({"step": step, **values})
+
+        yield send
+
+
+@contextmanager
+def _mlflow(config: Config, ids: dict[str, str]) -> Iterator[Send]:
+    from mlflow import MlflowClient
+    from mlflow.entities import Metric, Param
+
+    client = MlflowClient()
+    if "mlflow" not in ids:
+        found = client.get_experiment_by_name(config.log.project)
+        experiment = found.experiment_id if found else client.create_experiment(config.log.project)
+        ids["mlflow"] = client.create_run(experiment, run_name=_name(config)).info.run_id
+        keys = flatten(config.model_dump(mode="json"))
+        client.log_batch(ids["mlflow"], params=[Param(key, str(value)) for key, value in keys.items()])
+    client.update_run(run := ids["mlflow"], "RUNNING")
+
+    def send(rows: Sequence[tuple[int, dict[str, float]]]) -> None:
+        now = int(time.time() * 1000)
+        metrics = [Metric(name, value, now, step) for step, values in rows for name, value in values.items()]
+        client.log_batch(run, metrics, synchronous=False)
+
+    status = "KILLED"
+    try:
+        yield send
+        status = "FINISHED"
+    finally:
+        client.set_terminated(run, status)  # this waits for what is still being sent
+
+
+_TRACKERS: dict[str, Callable[[Config, dict[str, str]], AbstractContextManager[Send]]] = {
+    "tensorboard": _tensorboard,
+    "wandb": _wandb,
+    "mlflow": _mlflow,
+}
+
+
+def check_installed(config: Config) -> None:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    for name in config.log.trackers:
+        with blame("log.trackers"), needs_extra(name):
+            import_module(name)
+
+
+@contextmanager
+def tracked(config: Config, report: Callable[[Report], None]) -> Iterator[Callable[[Report], None]]:
+    """`report`, and the config's trackers besides. One that fails after it has started does not end the run."""
+    location = storage.join(config.output, _IDS)
+    ids: dict[str, Any] = storage.read_json(location) if config.log.trackers and storage.exists(location) else {}
+    senders: dict[str, Send] = {}
+
+    def both(news: Report) -> None:
+        report(news)
+        rows = [
+            (int(row["step"]), {n: v for n, v in row.items() if n != "step" and math.isfinite(v)}) for row in news.rows
+        ]
+        for name, send in list(senders.items()) if rows else ():
+            try:
+                send(rows)
+            except Exception as error:
+                del senders[name]
+                report(Report(notices=[f"{name} has failed and gets no more rows; metrics.csv has them all: {error}"]))
+
+    with ExitStack() as stack:
+        check_installed(config)
+        for name in dict.fromkeys(config.log.trackers):
+            with blame(f"log.trackers: {name} cannot start", Exception):
+                senders[name] = stack.enter_context(_TRACKERS[name](config, ids))
+            storage.write_json(location, ids)
+        yield both

@@ -1,0 +1,1 @@
+"""Sweeps without Ray: which points to try, and the folder in which the trials are recorded."""

@@ -1,0 +1,101 @@
+"""Sweeps on a real Ray."""
+
+import csv
+import json
+import signal
+import subprocess
+from contextlib import suppress
+
+import psutil
+import pytest
+import ray
+import regression
+from support import RAYMILL, assert_same_curve, assert_same_weights, command, rows, wait_for, write_config
+
+import raymill
+from raymill.errors import Interrupted
+
+RATES = [1e-2, 3e-2, 1e-6, 1e-7, 2e-2, 1e-8, 1e-9, 1e-10]
+
+
+def values(folder, *overrides, **sweep):
+    config = regression.values(folder, "sweep", "train.epochs=4", "model.dropout=0.1", *overrides)
+    return config | {"sweep": {"search": "grid", "space": {"train.lr": RATES}} | sweep}
+
+
+def table(folder):
+    with open(folder / "sweep/trials.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_killed_sweep_resumes_without_repeating_a_trial(tmp_path):
+    config = values(tmp_path, "model.pause=0.05", "train.checkpoint_every=2", rungs=[], trials=5, concurrency=2)
+    write_config(tmp_path / "c.yaml", config | {"output": "sweep", "data": {"path": "points.json"}})
+    process = subprocess.Popen([RAYMILL, "sweep", "c.yaml"], cwd=tmp_path, stderr=subprocess.DEVNULL)
+    try:
+        wait_for((tmp_path / "sweep/trials/0003/checkpoints/step-00000004").exists, process)
+    finally:
+        for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                member.send_signal(signal.SIGKILL)
+        process.wait()
+    done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("sweep/trials/*/model/*")}
+    result = command("sweep", "c.yaml", cwd=tmp_path)
+    assert result.stdout.startswith("finished: 5 finished\nbest: trial "), result.stderr
+    assert all(line.startswith(("33 training", "5 trials", "trial ")) for line in result.stderr.splitlines()), (
+        result.stderr
+    )
+    assert done and all(path.stat().st_mtime_ns == stamp for path, stamp in done.items())
+    raymill.train(tmp_path / "sweep/trials/0003/config.yaml", [f"output={tmp_path / 'alone'}", "model.pause=0"])
+    assert_same_weights(tmp_path / "sweep/trials/0003", tmp_path / "alone")
+
+
+@pytest.mark.usefixtures("ray_session")
+class TestOnOneRay:
+    def test_eight_trials_with_early_stopping(self, tmp_path):
+        summary = raymill.sweep(values(tmp_path, concurrency=2))
+        trials, root = table(tmp_path), tmp_path / "sweep"
+        assert [float(trial["train.lr"]) for trial in trials] == RATES
+        assert {(trial["status"], int(trial["steps"]) <= 10) for trial in trials[5:]} == {("pruned", True)}
+        best = min((trial for trial in trials if trial["status"] == "finished"), key=lambda t: float(t["val_loss"]))
+        assert (int(summary["best_trial"]), summary["val_loss"]) == (int(best["trial"]), float(best["val_loss"]))
+        assert [path.parent.name for path in root.glob("trials/*/checkpoints")] == [summary["best_trial"]]
+        assert not list(root.glob("trials/*/cache"))
+        processes = {json.loads(path.read_text())["process"] for path in root.glob("trials/*/summary.json")}
+        assert len(processes) <= 3
+        assert raymill.evaluate(root / "trials/0008")["val_loss"] == pytest.approx(float(trials[7]["val_loss"]))
+        assert raymill.evaluate(root)["val_loss"] == pytest.approx(summary["val_loss"])
+        assert raymill.train(root / "best.yaml", ["scale.engine=local"])["val_loss"] == summary["val_loss"]
+        assert_same_weights(root, root / "best")
+        wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], seconds=10)
+        assert raymill.sweep(values(tmp_path)) == summary
+        with pytest.raises(raymill.InputError, match=r"train\.epochs was 4 and is now 5"):
+            raymill.sweep(values(tmp_path, "train.epochs=5"))
+        with pytest.raises(raymill.InputError, match=r"another sweep\.space"):
+            raymill.sweep(values(tmp_path, space={"train.lr": [1, 2]}))
+
+    def test_failures_are_recorded_and_the_sweep_goes_on(self, tmp_path):
+        space = {"model.fault": ["bug", "memory", "death", "nan", "=1+1"]}
+        summary = raymill.sweep(values(tmp_path, "scale.restarts=0", space=space, rungs=[], concurrency=2))
+        trials = table(tmp_path)
+        assert [trial["status"] for trial in trials] == ["failed", "failed", "failed", "diverged", "finished"]
+        causes = "a bug in the recipe", "out of memory", "its process died", "not finite", ""
+        assert all(cause in trial["error"] for cause, trial in zip(causes, trials, strict=True))
+        assert (summary["best"], trials[4]["model.fault"]) == ({"model.fault": "=1+1"}, "'=1+1")
+
+    def test_two_worker_trials_give_their_resources_back(self, tmp_path):
+        config = values(tmp_path, "scale.workers=2", "model.dropout=0", space={"train.lr": [2e-2, 1e-9]}, concurrency=1)
+        assert raymill.sweep(config)["trials"] == {"finished": 1, "pruned": 1}
+        wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], seconds=10)
+        config["output"], config["scale"]["workers"] = str(tmp_path / "one"), 1
+        raymill.sweep(config)
+        for trial in ("trials/0001", "trials/0002"):
+            assert_same_curve(tmp_path / "sweep" / trial, tmp_path / "one" / trial)
+
+    def test_a_time_budget_saves_the_running_trials(self, tmp_path):
+        config = values(tmp_path, "model.pause=0.1", "train.epochs=1000", time_budget=20, concurrency=1)
+        with pytest.raises(Interrupted, match="time_budget ran out"):
+            raymill.sweep(config)
+        (trial,) = table(tmp_path)
+        step = len(rows(tmp_path / "sweep/trials/0001"))
+        assert trial["status"] == "interrupted" and f"stopped at step {step};" in trial["error"]
