@@ -107,6 +107,14 @@ def test_files_as_windows_saves_them(base, tmp_path):
     assert songs_of(tokenizer, blocks) == [SONG]
 
 
+def test_a_song_whose_name_begins_with_a_dot(base, tmp_path):
+    folder = corpus(tmp_path / "songs")
+    (folder / "a.tokens.txt").rename(folder / ".38.tokens.txt")
+    (folder / METADATA).write_text('{".38.tokens.txt": {}}')
+    tokenizer, blocks, _ = read(folder, base)
+    assert songs_of(tokenizer, blocks) == [SONG]
+
+
 def test_lists_of_records(base, tmp_path):
     (folder := tmp_path / "lists").mkdir()
     halves = [{"text": " ".join(SONG[:7])}, {"text": " ".join(SONG[7:])}]

@@ -72,6 +72,8 @@ def test_plain_libraries_in_a_fresh_process_give_the_live_logits(folder, tmp_pat
     # An adapter is trained on, and gains the events of another genre.
     raymill.train(config(folder, tmp_path / "metal", "data.genres=metal", "train.max_steps=2"))
     raymill.train(config(folder, tmp_path / "both", f"model.init_from={tmp_path / 'metal'}", "train.max_steps=2"))
+    with pytest.raises(raymill.InputError, match=r"model\.lora\.targets: the adapter in .* adapts c_attn"):
+        raymill.train(config(folder, tmp_path / "x", f"model.init_from={tmp_path}/metal", "model.lora.targets=c_fc"))
     del live[tmp_path / "metal"]
     raymill.export(tmp_path / "both")
     probe = [sys.executable, "-c", PLAIN_LIBRARIES, PROBE, *live]

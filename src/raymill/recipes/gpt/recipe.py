@@ -26,7 +26,7 @@ class Gpt(CausalRecipe[Config]):
         data = self.config.data
         files, val_files = own_split(indexer, _find(indexer, "data.path", data.path))
         if data.val_path:
-            val_files = _find(indexer, "data.val_path", data.val_path)
+            val_files = _validation_files(indexer, "data.val_path", data.val_path)
             named = {file.location for file in val_files}
             files = [file for file in files if file.location not in named] or files
         fraction = 0.0 if val_files else data.val_fraction
@@ -49,7 +49,7 @@ class Gpt(CausalRecipe[Config]):
         return Corpus(Windows(train, data.max_length, ring=True), val, indexer.share(source.write))
 
     def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
-        stream, _ = self._streams(indexer, _find(indexer, key, location), 0.0, source)
+        stream, _ = self._streams(indexer, _validation_files(indexer, key, location), 0.0, source)
         return Windows(stream, self.config.data.max_length, ring=False)
 
     def _streams(self, indexer: Indexer, files: list[DataFile], fraction: float, source: Source) -> list[Stream]:
@@ -71,6 +71,12 @@ class Gpt(CausalRecipe[Config]):
     @classmethod
     def demo(cls, folder: Path) -> dict[str, Any]:
         return demo.write(folder)
+
+
+def _validation_files(indexer: Indexer, key: str, location: str) -> list[DataFile]:
+    """Of a data set that has a split, its validation part."""
+    others, val = own_split(indexer, _find(indexer, key, location))
+    return val or others
 
 
 def _find(indexer: Indexer, key: str, location: str) -> list[DataFile]:

@@ -44,7 +44,7 @@ def find(indexer: Indexer, key: str, location: str, genres: Sequence[str] | None
             first = min(file.name for file in unlisted)
             indexer.notices.append(f"{len(unlisted):,} songs are not in the metadata, and are left out, as {first} is")
         return Layout("songs", train, val, event_lists)
-    if genres:
+    if genres and key == "data.path":
         raise InputError(f"data.genres: {location} has no _DadaGP_all_metadata.json to look them up in")
     if with_suffix(files, (".arrow",)):
         return Layout("ids", *own_split(indexer, pretokenized.shards(files)))

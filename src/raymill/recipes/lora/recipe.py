@@ -57,7 +57,7 @@ class Lora(CausalRecipe[Config]):
 
     def _validation_files(self, indexer: Indexer, key: str, location: str) -> tuple[Any, list[DataFile]]:
         """Of a data set that has a split, its validation part."""
-        found = layout.find(indexer, key, location, None)
+        found = layout.find(indexer, key, location, self.config.data.genres)
         if not (found.val or found.train):
             raise InputError(f"{key}: {location} holds no examples")
         return found.kind, found.val or found.train

@@ -129,6 +129,15 @@ def _described(metadata: DataFile) -> Iterator[tuple[str, set[str], bool]]:
             yield path, set(map(_genre, genres)), bool(held_out)
 
 
+def _hidden_song(root: str, name: str) -> DataFile | None:
+    """A band such as .38 Special has a folder that a listing leaves out. No song lies outside the root."""
+    location, parts = storage.join(root, name), name.split("/")
+    if ".." in parts or "\0" in name or not name.lower().endswith(".txt") or not storage.exists(location):
+        return None
+    found = storage.stat(location)
+    return DataFile(location, found.size, found.modified_ns, name)
+
+
 def catalogue(
     metadata: DataFile, files: Sequence[DataFile], genres: Sequence[str] | None, problems: list[str]
 ) -> tuple[list[DataFile], list[DataFile]]:
@@ -140,13 +149,13 @@ def catalogue(
         known |= its_genres
         if wanted and not wanted & its_genres:
             continue
-        # Only a file that was found under the folder can be named.
-        if song := by_location.get(storage.join(root, path.replace("\\", "/").removeprefix("./"))):
+        name = path.replace("\\", "/").removeprefix("./")
+        if song := by_location.get(storage.join(root, name)) or _hidden_song(root, name):
             chosen[song] = held_out
         else:
             problems.append(f"{metadata.location}: lists {path}, and there is no such song in {root}")
     for genre in sorted(wanted - known):
         nearest = difflib.get_close_matches(genre, known, 5, 0.5) or sorted(known)[:20]
         raise InputError(f"data.genres: no song has the genre {genre!r}; the corpus has {', '.join(nearest) or 'none'}")
-    ordered = [file for file in files if file in chosen]
+    ordered = sorted(chosen, key=lambda file: file.location)
     return [file for file in ordered if not chosen[file]], [file for file in ordered if chosen[file]]
