@@ -87,7 +87,6 @@ class Regression(Recipe):
     def index(self, indexer):
         data = self.config.data
         files = indexer.find("data.path", data.path, (".json",))
-        indexer.entry(files, None)
         runs = storage.read_json(files[0].location)
         val = Points(runs[: data.val_examples], data) if data.val_examples else None
         return Corpus(Points(runs[data.val_examples :], data), val, indexer.share(lambda at: (at / "notes").touch()))

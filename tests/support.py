@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -14,6 +15,11 @@ import torch
 from raymill.config.loading import to_yaml
 
 RAYMILL = str(Path(sys.executable).with_name("raymill"))
+OWN_MOUNTS = ("unshare", "--mount", "--map-root-user")
+needs_mounts = pytest.mark.skipif(
+    not shutil.which("unshare") or subprocess.run([*OWN_MOUNTS, "true"], capture_output=True).returncode,
+    reason="needs a mount namespace",
+)
 
 
 def write_config(path, values):

@@ -12,7 +12,7 @@ from contextlib import suppress
 import psutil
 import pytest
 from regression import values
-from support import RAYMILL, logged_steps, rows, wait_for, write_config
+from support import OWN_MOUNTS, RAYMILL, logged_steps, needs_mounts, rows, wait_for, write_config
 
 
 class Run:
@@ -88,3 +88,10 @@ def test_ctrl_c_saves_and_leaves_no_process(tmp_path):
 def test_a_failure_is_one_message_and_leaves_no_process(tmp_path):
     code, log = Run(tmp_path, "model.fault=memory").end()
     assert code == 1 and log.splitlines()[1:] == [log.splitlines()[-1]] and "out of memory" in log, log
+
+
+@needs_mounts
+def test_dockers_64_mb_of_shared_memory_are_enough(tmp_path):
+    small = *OWN_MOUNTS, "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "sh"
+    code, log = Run(tmp_path, f"data.ballast={16 << 20}", prefix=small).end()
+    assert code == 0, log

@@ -97,6 +97,14 @@ def test_a_job_trains_from_and_to_s3_and_one_machine_goes_on_with_it(submit, s3,
     )
 
 
+def test_a_job_sweeps(submit, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    config = regression.values(work, "unused") | {"output": str(tmp_path / "sweep"), "data": {"path": "points.json"}}
+    write_config(work / "c.yaml", config | {"sweep": {"space": {"train.lr": [1e-9, 1e-2]}, "search": "grid"}})
+    job = submit(work, "ray_jobs/sweep.py", "c.yaml")
+    assert job.returncode == 0 and "best: trial 2  train.lr=0.01" in job.stdout, job.stdout
+
+
 def test_cluster_yaml_meets_rays_schema_and_opens_no_port():
     config = read_values(ROOT / "cluster.yaml")
     jsonschema.validate(

@@ -2,6 +2,7 @@ import json
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,10 +16,13 @@ from support import assert_same_curve, assert_same_weights, command, rows, write
 
 import raymill
 from raymill.api.loading import load_recipe
+from raymill.api.training import index
 from raymill.config import Train
 from raymill.data.plan import Plan
-from raymill.engine.learner import seed_torch
+from raymill.engine.learner import Learner, seed_torch
 from raymill.engine.schedule import rate_factor
+from raymill.engine.team import Team
+from raymill.engine.utilisation import flops_per_token
 from raymill.errors import Diverged
 
 
@@ -80,6 +84,16 @@ def test_a_linear_schedule_is_transformers():
     ours = [rate_factor(Train(schedule="linear", warmup=0.2), step, 50) for step in range(50)]
     assert ours[10:] == pytest.approx([theirs(step) for step in range(10, 50)])
     assert 0 < ours[0] < ours[9] < 1
+
+
+def test_the_arithmetic_behind_mfu(tmp_path):
+    job, _ = index(load_recipe(tiny.config(tiny.text_corpus(tmp_path / "a.jsonl"), "unused")), str(tmp_path))
+    learner = Learner(job.recipe, Path(job.corpus.assets), Team(torch.device("cpu")))
+    weights = sum(weight.numel() for weight in learner.model.parameters())
+    assert 3 * weights < flops_per_token(job, learner) < 7 * weights  # 6, less what has no label
+    job, _ = index(load_recipe(values(tmp_path, "run")), str(tmp_path))
+    learner = Learner(job.recipe, tmp_path, Team(torch.device("cpu")))
+    assert flops_per_token(job, learner) == 6 * (2 * 15 + 2 * 15 * 15)
 
 
 def test_the_run_folder(tmp_path):

@@ -1,4 +1,3 @@
-import errno
 import json
 import shutil
 import signal
@@ -9,10 +8,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import regression
-from support import RAYMILL, assert_same_curve, assert_same_weights, logged_steps, rows, wait_for, write_config
+from support import (
+    OWN_MOUNTS,
+    RAYMILL,
+    assert_same_curve,
+    assert_same_weights,
+    logged_steps,
+    needs_mounts,
+    rows,
+    wait_for,
+    write_config,
+)
 
 import raymill
-from raymill import InputError, storage
+from raymill import InputError
 from raymill.data.plan import Plan
 
 KILLED_RUN = Path(regression.__file__).with_name("killed_run.py")
@@ -71,19 +80,17 @@ def test_a_signal_saves_first_and_a_second_writer_is_refused(number, tmp_path):
     assert (tmp_path / f"run/checkpoints/step-{step:08d}/manifest-0.json").exists()
 
 
-def test_a_full_disk(unbroken, tmp_path, monkeypatch):
-    config, sync = values(tmp_path, "run"), storage.os.fsync
-
-    def full(descriptor):
-        if (tmp_path / "run/checkpoints/step-00000010").exists():
-            raise OSError(errno.ENOSPC, "No space left on device")
-        sync(descriptor)
-
-    with monkeypatch.context() as patch, pytest.raises((raymill.RaymillError, OSError), match="No space left"):
-        patch.setattr(storage.os, "fsync", full)
-        raymill.train(config)
-    assert (tmp_path / "run/checkpoints/step-00000005/manifest-0.json").exists()
-    assert_ends_as(unbroken, config)
+@needs_mounts
+def test_a_full_disk(tmp_path):
+    config = values(tmp_path, "disk/run", "model.width=200")  # a checkpoint has 1 MB
+    write_config(tmp_path / "c.yaml", config)
+    (tmp_path / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=1500k none disk; "$0" train c.yaml; echo $?; cp -r disk/run .'
+    result = subprocess.run([*OWN_MOUNTS, "sh", "-c", script, RAYMILL], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout == "1\n" and "No space left" in result.stderr and "Traceback" not in result.stderr
+    assert [path.name for path in tmp_path.glob("run/checkpoints/step-*")] == ["step-00000005"]
+    raymill.train(config, [f"output={tmp_path / 'unbroken'}"])
+    assert_ends_as(tmp_path / "unbroken", config | {"output": str(tmp_path / "run")})
 
 
 @pytest.mark.parametrize("name", ["tensors-0-0.safetensors", "state.json", "manifest-0.json", "metrics.csv"])

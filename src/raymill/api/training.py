@@ -51,15 +51,16 @@ def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
     if not len(corpus.train):
         cause = f"; the first bad record: {indexer.skipped[0]}" if indexer.skipped else ""
         raise InputError(f"data.path: {data.path} holds no examples to train on{cause}")
-    if recipe.start:
-        indexer.entry(files.list_files(recipe.start), None)  # frozen weights are not in a checkpoint
+    fingerprint = indexer.fingerprint
+    if recipe.start:  # frozen weights are not in a checkpoint
+        fingerprint = files.digest([fingerprint, files.fingerprint(files.list_files(recipe.start))])
     val = corpus.val.sample(data.max_val_examples) if corpus.val else None
     if val is None and data.val_path:
         raise InputError(f"data.val_path: {data.val_path} holds no examples")
     if val is None and recipe.config.train.patience:
         raise InputError("train.patience needs validation data: set data.val_path or data.val_fraction")
     corpus = replace(corpus, train=corpus.train.sample(data.max_train_examples), val=val)
-    return Job(recipe, corpus, indexer.fingerprint, len(indexer.skipped))
+    return Job(recipe, corpus, fingerprint, len(indexer.skipped))
 
 
 def describe(job: Job) -> str:

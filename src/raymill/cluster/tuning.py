@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import ray
 from ray import tune
+from ray.tune.progress_reporter import TrialProgressCallback
 
 from raymill.cluster import resources
 from raymill.cluster.mailbox import POLL_SECONDS, open_mailbox
@@ -68,6 +69,13 @@ class _Searcher(tune.search.Searcher):
         pass
 
 
+class _Silent(TrialProgressCallback):
+    """Takes the place of Tune's own, which prints at any verbosity."""
+
+    def on_trial_complete(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
 class _WhenIdle(tune.Stopper, tune.Callback):
     """Running trials stop by themselves, at a checkpoint. This ends the wait for those that have no place yet."""
 
@@ -113,7 +121,7 @@ def run_trials(
                 max_failures=restarts,
                 raise_on_failed_trial=False,
                 stop=idle,
-                callbacks=[idle],
+                callbacks=[idle, _Silent()],
                 storage_path=session.bookkeeping,
                 trial_dirname_creator=lambda trial: trial.trial_id,
                 verbose=0,

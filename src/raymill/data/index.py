@@ -67,12 +67,13 @@ class Indexer:
         self.notices: list[str] = []
         self._mapper = mapper
         self._skip_bad = skip_bad
+        self._found: list[DataFile] = []
         self._fingerprints: dict[tuple[DataFile, ...], str] = {}
 
     @property
     def fingerprint(self) -> str:
-        """Of every file that was scanned."""
-        return data_files.digest(list(self._fingerprints.values()))
+        """Of every file that was scanned or, for a recipe that scans nothing, found."""
+        return data_files.digest(list(self._fingerprints.values()) or data_files.fingerprint(self._found))
 
     def find(self, key: str, location: str, suffixes: tuple[str, ...]) -> list[DataFile]:
         """The files of these kinds at the location that config key `key` names. There is at least one."""
@@ -80,6 +81,7 @@ class Indexer:
             files = data_files.find_files(location, suffixes)
             if not (files := [file for file in files if not file.location.startswith(storage.join(self.cache, ""))]):
                 raise data_files.nothing_at(location, suffixes)
+            self._found += files
             return files
 
     def entry(self, files: Sequence[DataFile], settings: object) -> str:

@@ -18,6 +18,7 @@ from raymill.engine.learner import Learner, model_state, seed_torch
 from raymill.engine.progress import Progress
 from raymill.engine.recipe import Recipe
 from raymill.engine.run_folder import RunFolder
+from raymill.engine.utilisation import mfu
 
 _PACKAGES = ("raymill", "torch", "transformers", "peft", "ray")
 
@@ -71,6 +72,7 @@ def deliver(
         "train_seconds": progress.seconds,
         "eval_seconds": progress.eval_seconds,
         "tokens_per_second": progress.tokens / progress.seconds,
+        "mfu": mfu(job, learner, progress.tokens / progress.seconds),
         "data_wait_share": progress.data_wait_seconds / progress.seconds,
         "parameters": sum(weight.numel() for weight in learner.model.parameters()),
         "trained_parameters": sum(weight.numel() for weight in learner.weights.values()),

@@ -43,8 +43,6 @@ def _together(runner: Runner, work: Callable[[], Any]) -> list[Any]:
         with runner.evaluating():
             result = work()
     except InputError as error:
-        if runner.sharded:
-            raise  # the others wait for this worker's weights, not for its result
         result = error
     results = runner.team.gather(result)
     for result in results:
@@ -60,8 +58,12 @@ def _loss_sums(runner: Runner, examples: Examples, micro_batch_size: int) -> dic
     totals: dict[str, Any] = {}
     with closing(prefetch(loader, range(plan.steps_per_epoch))) as steps:
         for step in steps:
+            # Under FSDP the others would wait for this worker's weights, so all stop together.
+            bad = team.any([isinstance(step, InputError)])[0] if runner.sharded else False
             if isinstance(step, InputError):
                 raise step
+            if bad:
+                break
             for number, arrays in enumerate(step.micro_batches if runner.sharded else step.micro_batches[: step.real]):
                 for name, value in runner.forward(arrays).items():
                     if number < step.real:

@@ -1,0 +1,64 @@
+"""What users wait for besides steps, through the command, on a speech corpus of two sizes."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks.harness import Comparison, Sample, Setting
+
+SIZES = (4_000, 40_000)
+RAYMILL = str(Path(sys.executable).with_name("raymill"))
+
+
+def prepare(setting: Setting) -> None:
+    import zipfile
+
+    from raymill.config.loading import to_yaml
+    from raymill.recipes.multipack import demo
+
+    for size in SIZES:
+        folder = setting.scratch / str(size)
+        demo.write_split(folder / "data", "train", size, seed=1)
+        demo.write_split(folder / "data", "dev", size // 20, seed=2)
+        shape = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
+        model = {"name": "arch:qwen3", "overrides": shape | {"num_key_value_heads": 4, "head_dim": 64}}
+        values = {"recipe": "multipack", "data": {"path": "data"}, "model": model, "train": {"max_steps": 1}}
+        (folder / "c.yaml").write_text(to_yaml(values | {"generate": {"max_examples": 16}}))
+        with zipfile.ZipFile(folder / "data/neucodec/en_us-dev.zip") as archive:
+            (folder / "codes.pt").write_bytes(archive.read(archive.namelist()[0]))
+
+
+def seconds_until(line: str, folder: Path, *arguments: str) -> tuple[float, float]:
+    """Until a line that starts so, and until the command ends."""
+    began, seen = time.perf_counter(), float("nan")
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([RAYMILL, *arguments], cwd=folder, text=True, **streams) as process:
+        for text in process.stdout:
+            seen = time.perf_counter() - began if text.startswith(line) else seen
+    if process.returncode:
+        raise RuntimeError(text)
+    return seen, time.perf_counter() - began
+
+
+def commands(setting: Setting, size: int) -> Iterator[Sample]:
+    folder = setting.scratch / str(size)
+    while True:
+        run, waits = f"run-{time.monotonic_ns()}", {}
+        waits["--help"] = seconds_until("", folder, "--help")[1]
+        for engine in ("ray", "local"):
+            overrides = f"output={run}-{engine}", f"scale.engine={engine}"
+            first, whole = seconds_until("step 1/1  loss", folder, "train", "c.yaml", *overrides)
+            waits[f"first step ({engine})"] = first
+        waits["then evaluation, checkpoint and model"] = whole - first
+        for name, *rest in (["eval"], ["generate", "codes.pt"], ["export"]):
+            waits[name] = seconds_until("", folder, name, f"{run}-local", *rest)[1]
+        yield Sample(sum(waits.values()), size, note="; ".join(f"{name} {wait:.2g} s" for name, wait in waits.items()))
+
+
+def comparisons(device: str) -> Iterator[Comparison]:
+    if device == "cpu":
+        sides = {f"{size:,} utterances": partial(commands, size=size) for size in SIZES}
+        yield Comparison("waits", "utterances", sides, prepare)

@@ -1,0 +1,74 @@
+"""The manual's commands and configs work as they are written."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import typer
+from support import RAYMILL, assert_same_curve
+
+from raymill.api.loading import load_recipe
+from raymill.cli import app
+from raymill.config.loading import read_values
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def run(script, folder):
+    env = os.environ | {"PATH": f"{Path(RAYMILL).parent}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
+    result = subprocess.run(["bash", "-e", "-c", script], cwd=folder, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_configs_validate_and_links_lead_somewhere(page, tmp_path):
+    lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+    for words in (
+        shlex.split(line.partition(" > ")[0], comments=True) for line in lines if line.startswith("raymill ")
+    ):
+        command, arguments = typer.main.get_command(app), words[1:]
+        while hasattr(command, "commands"):
+            command = command.commands[arguments.pop(0)]
+        command.make_context("raymill", arguments)
+    for block in blocks(page, "yaml"):
+        (file := tmp_path / "c.yaml").write_text(block)
+        if ":" not in read_values(file).get("recipe", ":"):
+            assert load_recipe(file).config.output
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_readmes_walk_through(tmp_path):
+    (script,) = [block for block in blocks(ROOT / "README.md", "sh") if "raymill init" in block]
+    (tmp_path / "data").mkdir()
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+    tiny.write_lines(tmp_path / "data/chats.jsonl", [{"messages": chat}] * 20)
+    tiny.pretrained(tmp_path / "Qwen/Qwen3-0.6B")  # a folder of the hub's name takes its place
+    assert "⟦Hi<|im_end|>⟧" in run(script, tmp_path)
+    assert (tmp_path / "runs/multipack/report.html").exists()
+
+
+def test_a_recipe_from_outside_runs_on_both_engines_and_in_a_sweep(tmp_path):
+    page = ROOT / "docs/own-recipe.md"
+    (source,), (config,), (script,) = (blocks(page, language) for language in ("python", "yaml", "sh"))
+    assert len(source.splitlines()) < 60
+    (tmp_path / "fit.py").write_text(source)
+    (tmp_path / "fit.yaml").write_text(config)
+    points = np.random.default_rng(0).uniform(-1, 1, (200, 2))
+    tiny.write_lines(tmp_path / "points.jsonl", [{"x": [a, b], "y": a * b} for a, b in points])
+    run(script, tmp_path)
+    assert_same_curve(tmp_path / "runs/fit-on-two", tmp_path / "runs/fit", tolerance=1e-3)
+    assert json.loads((tmp_path / "runs/fit-sweep/summary.json").read_text())["best"] == {"model.hidden": 32}
+    assert "val_loss by model.hidden" in (tmp_path / "runs/fit-sweep/report.html").read_text()

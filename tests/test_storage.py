@@ -1,0 +1,29 @@
+from unittest import mock
+
+import pytest
+from pyarrow import fs
+
+from raymill import InputError, storage
+
+
+def flaky_store(folder, failures):
+    real = fs.SubTreeFileSystem(str(folder), fs.LocalFileSystem())
+    outcomes = [OSError("connection reset")] * failures + [mock.DEFAULT]
+    system = mock.Mock(open_input_file=mock.Mock(wraps=real.open_input_file, side_effect=outcomes))
+    return mock.patch.multiple(storage, _remote_root=lambda _: (system, ""), _RETRY_WAITS=(0, 0, 0, 0))
+
+
+def test_a_passing_read_error_is_retried_and_a_lasting_one_names_the_file(tmp_path):
+    (tmp_path / "a").write_bytes(b"content")
+    with flaky_store(tmp_path, 4):
+        assert storage.read_bytes("s3://bucket/a") == b"content"
+    with flaky_store(tmp_path, 5), pytest.raises(InputError, match="s3://bucket/a: cannot be read: connection reset"):
+        storage.read_bytes("s3://bucket/a")
+
+
+def test_a_write_that_fails_leaves_the_old_file(tmp_path):
+    (tmp_path / "a").write_bytes(b"old")
+    with pytest.raises(KeyboardInterrupt), storage.open_output(str(tmp_path / "a")) as file:
+        file.write(b"new")
+        raise KeyboardInterrupt
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"old"}
