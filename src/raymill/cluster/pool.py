@@ -1,0 +1,55 @@
+"""Work that needs a loaded model, spread over a Ray Data actor pool."""
+
+import logging
+from collections.abc import Callable, Generator, Sequence
+
+import pyarrow as pa
+import ray
+
+from raymill.cluster.resources import Placement
+from raymill.cluster.session import secrets_for_workers
+from raymill.errors import InputError
+
+# Does one table's work, and returns how many rows that was.
+Worker = Callable[[pa.Table], int]
+
+
+class _Actor:
+    """Bad input comes back as a value, as Ray would bury it in a traceback."""
+
+    def __init__(self, make: Callable[[], Worker]) -> None:
+        self._make = make
+        self._worker: Worker | None = None
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        try:
+            self._worker = self._worker or self._make()
+            return pa.table({"done": [self._worker(table)], "problem": [""]})
+        except InputError as error:
+            return pa.table({"done": [0], "problem": [str(error)]})
+
+
+def map_in_actors(
+    make: Callable[[], Worker], tables: Sequence[pa.Table], workers: int, placement: Placement
+) -> Generator[int, None, None]:
+    """Gives each table to one of `workers` that `make` builds, and yields their results as they come.
+
+    A table whose actor is lost goes to another, so doing it twice must be harmless.
+    """
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    dataset = ray.data.from_arrow(list(tables)).map_batches(
+        _Actor,
+        fn_constructor_args=(make,),
+        batch_size=None,
+        batch_format="pyarrow",
+        compute=ray.data.ActorPoolStrategy(size=min(workers, len(tables))),
+        num_cpus=placement.cpus,
+        num_gpus=placement.gpus,
+        runtime_env={"env_vars": {"OMP_NUM_THREADS": str(placement.threads), **secrets_for_workers()}},
+    )
+    dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
+    for results in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        for result in results.to_pylist():
+            if result["problem"]:
+                raise InputError(result["problem"])
+            yield result["done"]

@@ -1,0 +1,137 @@
+"""Finds a data set's files, checks them against its dataset.json, and indexes them."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from raymill import storage
+from raymill.data.files import DataFile
+from raymill.data.index import Indexer, Task
+from raymill.data.spans import Spans
+from raymill.errors import InputError, blame
+from raymill.recipes.distill import shards
+from raymill.recipes.distill.examples import Texts
+from raymill.recipes.distill.shards import Shard
+from raymill.recipes.distill.token_map import MAP, TokenMap
+
+# `prepare` writes the one first and the other last.
+STARTED, DESCRIPTION = "prepare.json", "dataset.json"
+FORMAT = 1
+_TASK_BYTES, _TASK_FILES = 64 << 20, 1024
+
+
+class _Listed(BaseModel):
+    file: str
+    samples: int | None = None
+
+
+class _Description(BaseModel):
+    """The keys of dataset.json that reading depends on."""
+
+    format: int = FORMAT
+    samples: int | None = None
+    vocab_size: int | None = None
+    teacher_vocab_size: int | None = None
+    shards: list[_Listed] | None = None
+
+
+def _describe(folder: str, token_map: TokenMap) -> _Description:
+    location = storage.join(folder, DESCRIPTION)
+    if not storage.exists(location):
+        raise InputError(f"{location} is missing. If `raymill prepare distill` was stopped, the same command goes on")
+    try:
+        found = _Description.model_validate(storage.read_json(location))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{location}: {'.'.join(map(str, first['loc'])) or 'the content'}: {first['msg']}") from None
+    if found.format > FORMAT:
+        raise InputError(f"{location} has format {found.format}; it needs a newer raymill")
+    for key, actual in (("vocab_size", token_map.size), ("teacher_vocab_size", len(token_map.ids))):
+        if (listed := getattr(found, key)) not in (None, actual):
+            raise InputError(f"{token_map.location}: its {key} is {actual:,}, but {location} says {listed:,}")
+    return found
+
+
+def _listed(
+    indexer: Indexer, folder: str, files: Sequence[DataFile], found: _Description, whole: bool
+) -> list[tuple[DataFile, int | None]]:
+    """A folder's files in their order, each with its number of rows. Of a `whole` data set none may be missing."""
+    description, present = storage.join(folder, DESCRIPTION), {storage.name(file.location): file for file in files}
+    if found.shards is None:
+        rows: dict[str, int | None] = {name: 1 for name in present if name.lower().startswith("sample-")}
+        if not rows or (whole and found.samples not in (None, len(rows))):
+            counted = f"{description} has no `shards` and counts {found.samples} samples"
+            indexer.reject([f"{counted}, but there are {len(rows)} sample-*.npz files{_first_gap(rows)}"])
+    else:
+        rows = {shard.file: shard.samples for shard in found.shards}
+        if len(rows) < len(found.shards):
+            raise InputError(f"{description} lists a shard twice")
+        missing = [storage.join(folder, name) for name in rows if whole and name not in present]
+        indexer.reject([f"{location} is missing, and {description} lists it" for location in missing])
+    if others := sorted(present.keys() - rows.keys()):
+        indexer.notices.append(f"{len(others):,} npz files are not part of {description} and are left out: {others[0]}")
+    return [(present[name], count) for name, count in rows.items() if name in present]
+
+
+def _first_gap(names: Iterable[str]) -> str:
+    digits = sorted((name[len("sample-") : -len(".npz")] for name in names), key=lambda text: (len(text), text))
+    numbers = [int(text) for text in digits if text.isdecimal()]
+    gaps = (number + 1 for number, following in pairwise(numbers) if following > number + 1)
+    return next((f"; sample-{gap:0{len(digits[0])}d}.npz is missing" for gap in gaps), "")
+
+
+def _runs(listed: Sequence[tuple[DataFile, int | None]]) -> Iterator[list[Shard]]:
+    run: list[Shard] = []
+    size = 0
+    for number, (file, rows) in enumerate(listed):
+        run.append(Shard(number, file.location, rows))
+        size += file.size
+        if size >= _TASK_BYTES or len(run) == _TASK_FILES or number == len(listed) - 1:
+            yield run
+            run, size = [], 0
+
+
+def _find(indexer: Indexer, key: str, location: str) -> tuple[list[tuple[DataFile, int | None]], TokenMap]:
+    folders = defaultdict(list)
+    for file in indexer.find(key, location, (".npz",)):
+        folders[storage.parent(file.location)].append(file)
+    listed, token_map = [], None
+    for folder, files in folders.items():
+        with blame(key):
+            own = TokenMap.read(folder)
+            token_map = token_map or own
+            token_map.check_same(own)
+            listed += _listed(indexer, folder, files, _describe(folder, own), not location.lower().endswith(".npz"))
+    assert token_map is not None
+    return listed, token_map
+
+
+def index_texts(indexer: Indexer, key: str, location: str) -> tuple[Texts, TokenMap]:
+    """The data set at a location, some of its files, or several data sets that share a token map."""
+    listed, token_map = _find(indexer, key, location)
+
+    def tasks() -> list[Task]:
+        return [partial(shards.scan, run, TokenMap(token_map.ids, None, token_map.location)) for run in _runs(listed)]
+
+    files, info = [file for file, _ in listed], storage.stat(token_map.location)
+    settings = "distill", [rows for _, rows in listed], zlib.crc32(token_map.ids.data)
+    index = indexer.scan([*files, DataFile(info.location, info.size, info.modified_ns, MAP)], settings, tasks)
+    if not len(index["part"]):
+        raise InputError("; ".join([f"{key}: {location} holds no examples", *indexer.skipped[-1:]]))
+    lengths, widths = index["length"], index["width"]
+    if len(others := np.flatnonzero(widths != widths[0])):
+        first, other = (files[index["shard"][row]].location for row in (0, others[0]))
+        raise InputError(f"{other}: its vectors have width {widths[others[0]]}, and those of {first} {widths[0]}")
+    targets = Spans(
+        [*(file.location for file in files), *index.written],
+        np.where(index["in_place"], index["shard"], len(files) + index["part"]),
+        index["offset"],
+        lengths * widths * index["item_size"],
+    )
+    ids = Spans(index.written, index["part"], index["ids_offset"], lengths * 4)
+    return Texts(lengths, int(widths[0]), ids, index["ids_crc"], targets, index["crc"]), token_map

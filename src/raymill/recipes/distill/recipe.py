@@ -1,0 +1,131 @@
+"""The distill recipe."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, cast
+
+import numpy as np
+import torch
+
+from raymill import storage
+from raymill.data.examples import Corpus, Examples, split
+from raymill.data.index import Indexer
+from raymill.engine.recipe import Batch, Goal, Recipe, Scores, Scoring
+from raymill.errors import InputError, blame
+from raymill.recipes.distill import export, weights
+from raymill.recipes.distill.dataset import index_texts
+from raymill.recipes.distill.examples import Text, Texts, collate
+from raymill.recipes.distill.settings import Config
+from raymill.recipes.distill.student import Shape, Student
+from raymill.recipes.distill.token_map import MAP, SPECIAL, TokenMap
+
+_SHOWN = 8
+
+
+class Distill(Recipe[Config, Student]):
+    schema = Config
+    goals: ClassVar[Mapping[str, Goal]] = {
+        "val_loss": Goal("min", ("train.cosine_weight",)),
+        "val_cosine": Goal("max"),
+        "val_mse": Goal("min"),
+    }
+
+    def index(self, indexer: Indexer) -> Corpus:
+        data, model = self.config.data, self.config.model
+        texts, token_map = index_texts(indexer, "data.path", data.path)
+        train: Examples = texts
+        val: Examples | None
+        if data.val_path:
+            val = _matching(indexer, "data.val_path", data.val_path, token_map, texts.width)
+        else:  # by content, so that a repeated text is not on both sides
+            train, val = split(texts, data.val_fraction, texts.ids_crc)
+        positions = max(model.positions, *(int(part.lengths.max()) for part in (train, val) if part))
+        shape = Shape(
+            token_map.size, positions, model.hidden, model.heads, model.feed_forward, model.layers, texts.width
+        )
+        if shape.parameters > export.MAX_PARAMETERS:
+            raise InputError(f"model: has {shape.parameters:,} weights; one ONNX file holds {export.MAX_PARAMETERS:,}")
+        trained = cast(Texts, train.sample(data.max_train_examples))
+        counts = trained.token_counts(token_map)
+        unseen = (np.flatnonzero(counts[len(SPECIAL) :] == 0) + len(SPECIAL)).tolist()
+        if self.start:
+            with blame("model.init_from"):
+                shape, unseen = _continued(indexer, weights.read(self.start), shape, token_map), []
+        assets = indexer.share(lambda folder: weights.write_assets(folder, shape, token_map, unseen))
+        return Corpus(trained.with_unknowns(counts, data.unk_rate), val, assets)
+
+    def validation(self, indexer: Indexer, location: str) -> Examples:
+        shape, token_map, _ = weights.read_assets(str(self.start))
+        texts = _matching(indexer, "--data", location, token_map, shape.width)
+        if (longest := texts.lengths.max()) > shape.positions:
+            raise InputError(
+                f"--data: {location} has a row of {longest:,} tokens; the student takes {shape.positions:,}"
+            )
+        return texts
+
+    def build(self, assets: Path, frozen: torch.dtype) -> Student:
+        shape, token_map, unseen = weights.read_assets(str(assets))
+        model = Student(shape, token_map, self.config.model.dropout, self.config.train.cosine_weight)
+        model.read_as_unknown(unseen)
+        if self.start and torch.get_default_device().type != "meta":
+            weights.read(self.start).load_into(model)
+        return model
+
+    def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
+        return {"cosine": sums["cosine"] / sums["count"], "mse": sums["error"] / sums["count"]}
+
+    def scoring(self, assets: Path) -> Scoring:
+        return Scoring(_SHOWN, _SHOWN)
+
+    def score(self, model: Student, examples: list[Text]) -> Scores:
+        sums = [model(Batch(collate([text]), model.rows.device)) for text in examples]
+        texts = [model.token_map.spell(text.ids) for text in examples]
+        cosines = [round(float(own["cosine"] / own["count"]), 4) for own in sums]
+        return Scores({}, [{"text": text, "cosine": cosine} for text, cosine in zip(texts, cosines, strict=True)])
+
+    def show(self, assets: Path, example: Text) -> str:
+        text, (tokens, width) = TokenMap.read(str(assets)).spell(example.ids), example.targets.shape
+        return f"{text} ⟦{tokens} vectors of {width} {example.targets.dtype} values⟧"
+
+    def save(self, model: Student, folder: Path) -> dict[str, Any]:
+        weights.save(model, folder)
+        facts = {"vocab_size": model.shape.vocab, "safetensors_bytes": (folder / weights.WEIGHTS).stat().st_size}
+        return facts | export.write(model, folder, self.config.export.batched)
+
+    def export(self, model: Student, folder: Path) -> None:
+        export.write(model, folder, self.config.export.batched)
+
+    @classmethod
+    def demo(cls, folder: Path) -> dict[str, Any]:
+        from raymill.recipes.distill import demo
+
+        return demo.write(folder)
+
+
+def _matching(indexer: Indexer, key: str, location: str, token_map: TokenMap, width: int) -> Texts:
+    texts, own = index_texts(indexer, key, location)
+    with blame(key):
+        token_map.check_same(own)
+        if texts.width != width:
+            raise InputError(f"{location} has vectors of width {texts.width}, and the student's have {width}")
+    return texts
+
+
+def _continued(indexer: Indexer, saved: weights.Saved, shape: Shape, token_map: TokenMap) -> Shape:
+    """The shape of a student that starts from saved weights, if they suit the config and the data."""
+    before = saved.shape(shape.heads)
+    if saved.token_map:
+        saved.token_map.check_same(token_map)
+    for name in ("vocab", "width"):
+        if (theirs := getattr(before, name)) != (ours := getattr(shape, name)):
+            raise InputError(f"{saved.location} has a {name} of {theirs:,}, and the data one of {ours:,}")
+    keys = ("hidden", "heads", "feed_forward", "layers")
+    if others := [f"model.{key}={getattr(before, key)}" for key in keys if getattr(before, key) != getattr(shape, key)]:
+        raise InputError(f"{saved.location} has another shape; set {' '.join(others)}")
+    if not saved.token_map:
+        indexer.notices.append(
+            f"{saved.location} holds no token map, so only its size was checked. "
+            f"Put its {MAP} in {storage.parent(saved.location)} to have it compared"
+        )
+    return replace(shape, positions=max(shape.positions, before.positions))

@@ -1,0 +1,142 @@
+"""The student, over a flat run of tokens. Its weights are named as in torch's `TransformerEncoder`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raymill.engine.recipe import Batch, Sums
+from raymill.errors import InputError
+from raymill.ops.attention import Segments, attend
+from raymill.ops.dropout import dropout
+from raymill.ops.linear import Linear, linear
+from raymill.recipes.distill import cpu_layer
+from raymill.recipes.distill.token_map import UNK, TokenMap
+
+TOKEN_TYPES = 2
+# torch's own 1.0 is so large that a rate of 3e-4 hardly moves the row of a rare token.
+_EMBEDDING_SCALE = 0.02
+_SHORTEST = 1e-8  # as in torch's cosine_similarity
+
+
+@dataclass(frozen=True)
+class Shape:
+    vocab: int
+    positions: int
+    hidden: int
+    heads: int
+    feed_forward: int
+    layers: int
+    width: int  # the teacher's
+
+    @property
+    def parameters(self) -> int:
+        """Without biases and norms."""
+        layer = 4 * self.hidden + 2 * self.feed_forward
+        return self.hidden * (self.vocab + self.positions + TOKEN_TYPES + self.layers * layer + self.width)
+
+
+class _Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.heads = shape.heads
+        self.in_proj_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(3 * shape.hidden, shape.hidden)))
+        self.in_proj_bias = nn.Parameter(torch.zeros(3 * shape.hidden))
+        self.out_proj = Linear(shape.hidden, shape.hidden)
+        nn.init.zeros_(self.out_proj.bias)
+
+    def forward(self, states: Tensor, segments: Segments, rate: float) -> Tensor:
+        projected = linear(states, self.in_proj_weight, self.in_proj_bias).view(len(states), 3, self.heads, -1)
+        query, key, value = projected.unbind(1)
+        return self.out_proj(attend(query, key, value, segments, causal=False, dropout=rate).flatten(1))
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: Shape, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+        self.self_attn = _Attention(shape)
+        self.linear1, self.linear2 = Linear(shape.hidden, shape.feed_forward), Linear(shape.feed_forward, shape.hidden)
+        self.norm1, self.norm2 = nn.LayerNorm(shape.hidden), nn.LayerNorm(shape.hidden)
+
+    def forward(self, states: Tensor, segments: Segments | cpu_layer.Heads) -> Tensor:
+        rate, attention = self.rate if self.training else 0.0, self.self_attn
+        if isinstance(segments, cpu_layer.Heads):
+            later = attention.out_proj, self.norm2, self.linear1, self.linear2
+            weights: list[Tensor] = [
+                self.norm1.weight,
+                self.norm1.bias,
+                attention.in_proj_weight,
+                attention.in_proj_bias,
+            ]
+            weights += [weight for part in later for weight in (part.weight, part.bias)]
+            return cpu_layer.Layer.apply(states, segments, rate, self.norm1.eps, *weights)
+        states = states + dropout(attention(self.norm1(states), segments, rate), rate)
+        inner = dropout(nn.functional.gelu(self.linear1(self.norm2(states))), rate)
+        return states + dropout(self.linear2(inner), rate)
+
+
+class _Loss(torch.autograd.Function):
+    """The loss, the mean squared errors and the cosines, each summed over the tokens. Only the loss has a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor, Tensor]:
+        ours, theirs = (values.norm(dim=1, keepdim=True).clamp_(min=_SHORTEST) for values in (vectors, targets))
+        errors = (vectors - targets).norm(dim=1).square_() / vectors.shape[1]
+        cosines = (vectors * targets).sum(1, keepdim=True) / (ours * theirs)
+        # A token's gradient is a multiple of its vector minus a multiple of its target.
+        slope = 2 / vectors.shape[1]
+        ctx.save_for_backward(vectors, targets, slope + weight * cosines / ours**2, slope + weight / (ours * theirs))
+        return errors.sum() + weight * (1 - cosines).sum(), errors.sum(), cosines.sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor, None, None]:
+        vectors, targets, of_vectors, of_targets = ctx.saved_tensors
+        return (vectors * (grad * of_vectors)).addcmul_(targets, grad * of_targets, value=-1), None, None
+
+
+class Student(nn.Module):
+    rows: Tensor
+
+    def __init__(self, shape: Shape, token_map: TokenMap, rate: float = 0.0, cosine_weight: float = 0.0) -> None:
+        super().__init__()
+        self.shape, self.token_map, self.cosine_weight = shape, token_map, cosine_weight
+        self.token_embedding = nn.Embedding(shape.vocab, shape.hidden)
+        self.position_embedding = nn.Embedding(shape.positions, shape.hidden)
+        self.type_embedding = nn.Embedding(TOKEN_TYPES, shape.hidden)
+        for table in (self.token_embedding, self.position_embedding, self.type_embedding):
+            nn.init.normal_(table.weight, std=_EMBEDDING_SCALE)
+        self.layers = [Layer(shape, rate) for _ in range(shape.layers)]
+        self.encoder = nn.ModuleDict({"layers": nn.ModuleList(self.layers)})
+        self.norm = nn.LayerNorm(shape.hidden)
+        self.projection = Linear(shape.hidden, shape.width)
+        self.register_buffer("rows", torch.arange(shape.vocab), persistent=False)
+
+    def read_as_unknown(self, tokens: list[int]) -> None:
+        """For tokens that training never shows, whose own rows would stay random."""
+        self.rows[tokens] = UNK
+
+    def weights(self) -> dict[str, Tensor]:
+        """On the CPU, with each token's row as the forward pass reads it."""
+        state = self.state_dict() | {"token_embedding.weight": self.token_embedding.weight[self.rows]}
+        return {name: weight.detach().cpu().contiguous() for name, weight in state.items()}
+
+    def vectors(self, batch: Batch) -> Tensor:
+        segments = Segments(batch.host["lengths"], batch.device)
+        if segments.longest > self.shape.positions:
+            raise InputError(f"a row has {segments.longest:,} tokens, and the student takes {self.shape.positions:,}")
+        places = self.position_embedding(batch["positions"]) + self.type_embedding.weight[0]
+        states = self.token_embedding(self.rows[batch["ids"]]) + places
+        layout: Segments | cpu_layer.Heads = segments
+        if cpu_layer.suits(states):
+            layout = cpu_layer.Heads(segments, self.shape.heads)
+            states = nn.functional.pad(states, (0, 0, 0, layout.spare))
+        for layer in self.layers:
+            states = layer(states, layout)
+        return self.projection(self.norm(states))[: len(places)].float()
+
+    def forward(self, batch: Batch) -> Sums:
+        vectors = self.vectors(batch)
+        loss, error, cosine = _Loss.apply(vectors, batch["targets"].float(), self.cosine_weight)
+        return {"loss": loss, "count": len(vectors), "error": error.detach(), "cosine": cosine.detach()}

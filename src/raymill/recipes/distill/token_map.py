@@ -1,0 +1,81 @@
+"""The map from the teacher's token ids to the student's, with the student's vocabulary."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from raymill import storage
+from raymill.errors import InputError, blame
+from raymill.formats import npz
+
+MAP, VOCAB = "token_id_map.npy", "vocab.txt"
+SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
+UNK = 1
+
+
+def read_vocab(location: str) -> list[str]:
+    """A token a line. Only a line feed ends one, as other line separators are tokens in some vocabularies."""
+    content = storage.read_bytes(location)
+    with blame(f"{location}: not UTF-8", UnicodeDecodeError):
+        return [line.rstrip("\r \t") for line in content.decode("utf-8-sig").rstrip("\r\n").split("\n")]
+
+
+@dataclass(frozen=True, eq=False)
+class TokenMap:
+    ids: np.ndarray  # the student's id for each of the teacher's
+    tokens: list[str] | None  # the student's, if they are known
+    location: str = ""
+
+    @property
+    def size(self) -> int:
+        """Of the student's vocabulary."""
+        return int(self.ids.max()) + 1
+
+    @classmethod
+    def build(cls, teacher: Sequence[str], special: Sequence[int], counts: np.ndarray, most: int) -> "TokenMap":
+        """Keeps the most frequent of the teacher's tokens: `most` with the special ones, or with 0 all that occur."""
+        seen = np.setdiff1d(np.flatnonzero(counts), special)
+        kept = np.sort(seen[np.argsort(-counts[seen], kind="stable")][: most - len(SPECIAL) if most else None])
+        ids = np.full(len(teacher), UNK, np.int64)
+        ids[[*special, *kept]] = np.arange(len(SPECIAL) + len(kept))
+        return cls(ids, [*SPECIAL, *(teacher[token] for token in kept)])
+
+    @classmethod
+    def of(cls, ids: np.ndarray, location: str, tokens: list[str] | None = None) -> "TokenMap":
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or not len(ids):
+            raise InputError(f"{location}: should be a list of integers, not {ids.dtype} of shape {ids.shape}")
+        if ids.min() < 0 or not UNK <= ids.max() < len(ids) + len(SPECIAL):
+            raise InputError(f"{location}: maps {len(ids):,} teacher ids to ids from {ids.min()} to {ids.max()}")
+        found = cls(ids.astype(np.int64), tokens, location)
+        if tokens is not None and len(tokens) != found.size:
+            raise InputError(
+                f"{location}: maps to {found.size:,} tokens, but the {VOCAB} beside it has {len(tokens):,}"
+            )
+        return found
+
+    @classmethod
+    def read(cls, folder: str) -> "TokenMap":
+        location, vocab = storage.join(folder, MAP), storage.join(folder, VOCAB)
+        return cls.of(npz.read_npy(location), location, read_vocab(vocab) if storage.exists(vocab) else None)
+
+    def write(self, folder: str) -> None:
+        content = io.BytesIO()
+        np.save(content, self.ids)
+        storage.write_bytes(storage.join(folder, MAP), content.getvalue())
+        if self.tokens:
+            storage.write_bytes(storage.join(folder, VOCAB), "".join(f"{token}\n" for token in self.tokens).encode())
+
+    def spell(self, ids: np.ndarray) -> str:
+        """The student's ids as text, or as numbers if its tokens are not known."""
+        return " ".join(self.tokens[token] if self.tokens else str(token) for token in ids.tolist()).replace(" ##", "")
+
+    def check_same(self, other: "TokenMap") -> None:
+        """An embedding row means another token under another map, even one of the same size."""
+        named = self.tokens and other.tokens
+        if not np.array_equal(self.ids, other.ids) or (named and self.tokens != other.tokens):
+            raise InputError(
+                f"{other.location} is another token map than {self.location}; "
+                "`raymill prepare distill --reuse-token-map` makes data with an earlier one"
+            )
