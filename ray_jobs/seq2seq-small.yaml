@@ -13,10 +13,10 @@ model:
   layers: 2
   dropout: 0.0
 train:
-  epochs: 3
+  epochs: 6
   batch_size: 128
   optimizer: muon
-  lr: 6e-3
+  lr: 1e-2
   schedule: linear
   warmup: 30
   keep_checkpoints: 2

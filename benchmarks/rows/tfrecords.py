@@ -8,26 +8,34 @@ import numpy as np
 
 from benchmarks.harness import Comparison, Sample, Setting
 
-# The float32 values in a record, and the records.
-SIZES = {"large": (127 * 512, 2000), "small": (16, 100_000)}
+# A record's float32 values in one string, its further features of one value each, and the count of records.
+SHAPES = {"large": (127 * 512, 0, 2000), "small": (16, 0, 50_000), "small-tabular": (4, 15, 10_000)}
 
 
-def prepare(setting: Setting, values: int, count: int) -> None:
+def prepare(setting: Setting, values: int, scalars: int, count: int) -> None:
     from raymill.formats import tfexample, tfrecord
 
     random = np.random.default_rng(0)
-    frames = random.random(values, np.float32).tobytes()
-    labels = (random.integers(11_000, size=random.integers(1, 60)) for _ in range(count))
+    kinds = (np.array([1234]), np.array([0.5]), b"some text")
+    shared = {f"column_{number}": kinds[number % 3] for number in range(scalars)}
+    shared["inputs_embeds"] = random.random(values, np.float32).tobytes()
+    labels = (random.integers(11_000, size=1 if scalars else random.integers(1, 60)) for _ in range(count))
     with open(setting.scratch / "a.tfrecord", "wb") as file:
-        tfrecord.write_records(file, (tfexample.encode({"inputs_embeds": frames, "labels": row}) for row in labels))
+        tfrecord.write_records(file, (tfexample.encode(shared | {"labels": row}) for row in labels))
 
 
-def ours(path: str) -> int:
+def to_tables(path: str) -> int:
     """What a task of `raymill.read_tfrecords` does."""
     from raymill.formats import tfexample, tfrecord
 
-    tables = (tfexample.to_table(run.contents, run.first) for run in tfrecord.read_records(path))
-    return sum(len(table["labels"].chunk(0).values) for table in tables)
+    return sum(len(table["labels"].chunk(0).values) for table in tfexample.to_tables(tfrecord.read_records(path), path))
+
+
+def one_by_one(path: str) -> int:
+    """A dict for each record, as the baseline gives and training uses."""
+    from raymill.formats import tfexample, tfrecord
+
+    return sum(len(tfexample.decode(content)["labels"]) for content in tfrecord.read_records(path))
 
 
 def theirs(path: str) -> int:
@@ -47,8 +55,8 @@ def side(read: Callable[[str], int], count: int, setting: Setting) -> Iterator[S
 
 
 def comparisons(device: str) -> Iterator[Comparison]:
-    for name, (values, count) in SIZES.items() if device == "cpu" else ():
-        sides = {"raymill": partial(side, ours, count), "the tfrecord package": partial(side, theirs, count)}
-        yield Comparison(
-            f"tfrecords-{name}", "records", sides, partial(prepare, values=values, count=count), tolerance=0
-        )
+    readers = {"raymill, to Arrow": to_tables, "raymill, one by one": one_by_one, "the tfrecord package": theirs}
+    for name, (values, scalars, count) in SHAPES.items() if device == "cpu" else ():
+        sides = {label: partial(side, read, count) for label, read in readers.items()}
+        write = partial(prepare, values=values, scalars=scalars, count=count)
+        yield Comparison(f"tfrecords-{name}", "records", sides, write, tolerance=0)

@@ -20,7 +20,12 @@ from raymill.formats.tfrecord_index import record_bounds
 
 
 def read(path, *part):
-    return [bytes(content) for run in tfrecord.read_records(str(path), *part) for content in run.contents]
+    return [bytes(content) for content in tfrecord.read_records(str(path), *part)]
+
+
+def table_of(contents, first=1):
+    (table,) = tfexample.to_tables(contents, "a.tfrecord", first)
+    return table
 
 
 def framed(contents):
@@ -145,12 +150,22 @@ def test_compression_is_told_by_content(file):
 
 @given(st.lists(examples, min_size=1, max_size=6))
 def test_a_table_has_each_feature_and_null_where_it_is_missing(rows):
-    table = tfexample.to_table([tfexample.encode(row) for row in rows])
+    table = table_of([tfexample.encode(row) for row in rows])
     table.validate(full=True)
     assert table.num_rows == len(rows)
     assert table.column_names == sorted({name for row in rows for name in row})
     for name in table.column_names:
         assert table[name].to_pylist() == [list(row[name]) if name in row else None for row in rows]
+
+
+def test_many_records_make_several_tables():
+    rows = [{"id": [number], "text": [bytes([number % 251]) * (number % 7) ** 5]} for number in range(5000)]
+    contents = [tfexample.encode(row | {"id": np.array(row["id"])}) for row in rows]
+    tables = list(tfexample.to_tables(contents, "a.tfrecord"))
+    assert len(tables) > 2
+    assert [row for table in tables for row in table.to_pylist()] == rows
+    with pytest.raises(InputError, match="record 5001"):
+        list(tfexample.to_tables([*contents, b"junk"], "a.tfrecord"))
 
 
 def test_feature_lists_are_lists_of_lists():
@@ -161,7 +176,7 @@ def test_feature_lists_are_lists_of_lists():
     steps.add().float_list.value.extend([1, 2])
     steps.add()
     steps.add().float_list.value.append(3)
-    assert tfexample.to_table([tfexample.encode({"id": np.array([6])}), example.SerializeToString()]).to_pylist() == [
+    assert table_of([tfexample.encode({"id": np.array([6])}), example.SerializeToString()]).to_pylist() == [
         {"id": [6], "steps": None, "unset": None},
         {"id": [7], "steps": [[1, 2], None, [3]], "unset": None},
     ]
@@ -176,10 +191,10 @@ def test_integers_that_are_not_packed_are_read():
 def test_other_messages_and_changing_kinds_are_refused():
     number, text = tfexample.encode({"x": np.array([1])}), tfexample.encode({"x": "one"})
     with pytest.raises(InputError, match="record 11: feature 'x' is a bytes_list"):
-        tfexample.to_table([number, text], first=10)
+        table_of([number, text], first=10)
     for content in (b"hello world", b"\x1a\x07GATTACA"):
         with pytest.raises(InputError, match=r"record 2: is no tf\.train\.Example"):
-            tfexample.to_table([number, content])
+            table_of([number, content])
 
 
 @settings(max_examples=500)
@@ -188,7 +203,7 @@ def test_a_mangled_example_is_refused_or_read_as_the_reference_reads_it(content,
     content = content[:at] + added + content[at + removed :]
     try:
         ours = tfexample.decode(content)
-        assert tfexample.to_table([content]).num_rows == 1
+        assert table_of([content]).num_rows == 1
     except InputError:
         return
     theirs = example_pb2.Example.FromString(content).features.feature

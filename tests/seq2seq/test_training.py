@@ -13,6 +13,7 @@ from support import assert_same_curve, assert_survives_sigkill, command, rows, w
 
 import raymill
 from raymill import InputError
+from raymill.api.checking import check
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
 from raymill.formats import tfexample
@@ -171,6 +172,17 @@ def test_skip_bad_finds_and_counts_every_bad_record(tmp_path):
     job = job_of(data, tmp_path, data={"skip_bad": True})
     assert job.skipped_records == len(BAD) + 1
     assert numbers_in(job.corpus.train) + numbers_in(job.corpus.val) == [*range(100)]
+
+
+def test_check_reads_every_record_and_shows_one(tmp_path):
+    good = [record(seed, labels=np.array([2 * 88 + 40, 0])) for seed in range(200)]
+    values = config(write(tmp_path / "a.tfrecord", good), tmp_path / "run")
+    assert any("⟦216 0⟧: C4@2" in line for line in check(values))
+    write(tmp_path / "a.tfrecord", [*good[:100], record(0, labels=None), *good[100:]])
+    lines = []
+    with pytest.raises(InputError, match="1 bad record"):
+        lines.extend(check(values))
+    assert any("a.tfrecord: record 101: has no feature 'labels'" in line for line in lines)
 
 
 def test_damage_that_the_sample_misses_exits_2_with_a_checkpoint(tmp_path):

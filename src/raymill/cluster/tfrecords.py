@@ -12,7 +12,7 @@ import ray
 from raymill import storage
 from raymill.cluster.datasets import Paths, from_calls
 from raymill.data.records import find_record_files
-from raymill.errors import InputError, blame
+from raymill.errors import InputError
 from raymill.formats import tfexample, tfrecord
 from raymill.formats.tfrecord_index import record_bounds
 
@@ -35,14 +35,18 @@ def _ranges(location: str, size: int) -> list[_Range] | InputError:
 
 
 def _read(location: str, part: _Range, raw: bool) -> Iterator[pa.Table]:
-    for first, contents in tfrecord.read_records(location, *part):
-        if raw:
-            numbers = np.arange(first, first + len(contents))
-            yield pa.table({"path": [location] * len(contents), "record": numbers, "bytes": [*map(bytes, contents)]})
-        else:
-            with blame(location):
-                table = tfexample.to_table(contents, first)
-            yield table
+    contents, first = tfrecord.read_records(location, *part), part[2]
+    if not raw:
+        yield from tfexample.to_tables(contents, location, first)
+        return
+    rows, size = [], 0
+    for number, content in enumerate(contents, first):
+        rows.append({"path": location, "record": number, "bytes": bytes(content)})
+        if (size := size + len(content) + len(location)) > tfexample.TABLE_BYTES:
+            yield pa.Table.from_pylist(rows)
+            rows, size = [], 0
+    if rows:
+        yield pa.Table.from_pylist(rows)
 
 
 def read_tfrecords(paths: Paths, *, raw: bool = False) -> "ray.data.Dataset":

@@ -70,8 +70,7 @@ class Records:
 def _locate(location: str, copy: str) -> Part:
     if packed := tfrecord.is_gzip(location):
         with storage.open_output(copy) as file:
-            for records in tfrecord.read_records(location):
-                tfrecord.write_records(file, records.contents)
+            tfrecord.write_records(file, tfrecord.read_records(location))
     bounds = record_bounds(copy if packed else location)
     sizes = np.diff(bounds).astype(np.int32)
     return Part({"offset": bounds[:-1], "size": sizes, "unpacked": np.full(len(sizes), packed)})

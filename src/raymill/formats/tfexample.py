@@ -1,6 +1,6 @@
 """`tf.train.Example` and `SequenceExample`, by protobuf and without TensorFlow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from raymill.errors import InputError
 
-# An Example is a SequenceExample without `feature_lists`, so one message reads both.
+# An Example is a SequenceExample without `feature_lists`, so one message reads both. A Feature leaves its
+# numbers as bytes, so that those of many records are parsed straight into one list.
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
 message_type { name: "BytesList" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
@@ -20,8 +21,8 @@ message_type { name: "Int64List" field { name: "value" number: 1 label: LABEL_RE
 message_type {
   name: "Feature" oneof_decl { name: "kind" }
   field { name: "bytes_list" number: 1 type_name: "BytesList" oneof_index: 0 }
-  field { name: "float_list" number: 2 type_name: "FloatList" oneof_index: 0 }
-  field { name: "int64_list" number: 3 type_name: "Int64List" oneof_index: 0 }
+  field { name: "float_list" number: 2 type: TYPE_BYTES oneof_index: 0 }
+  field { name: "int64_list" number: 3 type: TYPE_BYTES oneof_index: 0 }
 }
 message_type { name: "FeatureList" field { name: "feature" number: 1 label: LABEL_REPEATED type_name: "Feature" } }
 message_type {
@@ -47,9 +48,12 @@ message_type {
 # A pool of its own, so that TensorFlow's classes can be loaded beside these.
 _POOL = descriptor_pool.DescriptorPool()
 _POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
-_Example: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
-_NUMBERS = {"float_list": np.float32, "int64_list": np.int64}
-NOT_AN_EXAMPLE = "is no tf.train.Example"
+_Example, _FloatList, _Int64List = (
+    message_factory.GetMessageClass(_POOL.FindMessageTypeByName(name)) for name in ("Example", "FloatList", "Int64List")
+)
+_NUMBERS = {"float_list": (_FloatList, np.float32), "int64_list": (_Int64List, np.int64)}
+_NOT_AN_EXAMPLE = "is no tf.train.Example"
+TABLE_BYTES, _TABLE_ROWS = 4 << 20, 2048
 
 Value = bytes | str | Sequence[bytes] | np.ndarray
 
@@ -60,32 +64,38 @@ def encode(features: Mapping[str, Value]) -> bytes:
     for name, value in features.items():
         feature = example.features.feature[name]
         if isinstance(value, np.ndarray):
-            (feature.float_list if value.dtype.kind == "f" else feature.int64_list).value.extend(value.ravel().tolist())
+            kind = "float_list" if value.dtype.kind == "f" else "int64_list"
+            setattr(feature, kind, _NUMBERS[kind][0](value=value.ravel().tolist()).SerializeToString())
         else:
             value = value.encode() if isinstance(value, str) else value
             feature.bytes_list.value.extend([value] if isinstance(value, bytes) else value)
     return bytes(example.SerializeToString(deterministic=True))
 
 
-def _parse(content: bytes | memoryview) -> Any:
-    try:
-        example = _Example.FromString(content)
-    except DecodeError:
-        raise InputError(NOT_AN_EXAMPLE) from None
+def _parse(content: bytes | memoryview) -> tuple[Any, Any]:
+    """The message, and its features by name."""
+    example = _Example.FromString(content)
+    features = example.features
     # Protobuf would take a message of another kind for an Example without features.
-    if len(UnknownFieldSet(example)) or len(UnknownFieldSet(example.features)):
-        raise InputError(NOT_AN_EXAMPLE)
-    return example
+    if UnknownFieldSet(example) or UnknownFieldSet(features):
+        raise DecodeError
+    return example, features.feature
+
+
+def _values(feature: Any) -> list[bytes] | np.ndarray:
+    if (kind := feature.WhichOneof("kind")) not in _NUMBERS:
+        return feature.bytes_list.value[:]
+    message, dtype = _NUMBERS[kind]
+    return np.array(message.FromString(getattr(feature, kind)).value, dtype)
 
 
 def decode(content: bytes | memoryview) -> dict[str, list[bytes] | np.ndarray]:
     """An Example's features: a list of bytes, or an array of float32 or int64."""
-    features: dict[str, list[bytes] | np.ndarray] = {}
-    for name, feature in _parse(content).features.feature.items():
-        kind = feature.WhichOneof("kind") or "bytes_list"
-        values = getattr(feature, kind).value
-        features[name] = values[:] if kind == "bytes_list" else np.array(values, _NUMBERS[kind])
-    return features
+    try:
+        features = _parse(content)[1]
+        return {name: _values(features[name]) for name in features}
+    except DecodeError:
+        raise InputError(_NOT_AN_EXAMPLE) from None
 
 
 class _Lists:
@@ -94,31 +104,51 @@ class _Lists:
     def __init__(self, name: str) -> None:
         self.name = name
         self.kind: str | None = None
-        self.values: Any = []  # numbers stay in a message, as protobuf joins them faster than Python would
         self.ends, self.slots = [0], list[int]()
+        # Strings go straight into Arrow's memory: malloc would hand so much back to the kernel after each table.
+        self.strings, self.string_ends = memoryview(bytearray()), [0]
+
+    def _begin(self, kind: str) -> None:
+        if self.kind:
+            raise InputError(f"feature {self.name!r} is a {kind}, and was a {self.kind} before")
+        self.kind = kind
+        if kind in _NUMBERS:
+            self.numbers = _NUMBERS[kind][0]()
+            self.values = self.numbers.value
+
+    def _grow(self, used: int, needed: int) -> None:
+        strings = memoryview(pa.allocate_buffer(needed + min(64 * needed, max(used, TABLE_BYTES)) + 1)).cast("B")
+        strings[:used] = self.strings[:used]
+        self.strings = strings
 
     def add(self, slot: int, feature: Any) -> None:
         kind = feature.WhichOneof("kind")
         if kind is None:
             return
         if kind != self.kind:
-            if self.kind:
-                raise InputError(f"feature {self.name!r} is a {kind}, and was a {self.kind} before")
-            self.kind, self.values = kind, type(getattr(feature, kind))() if kind in _NUMBERS else []
+            self._begin(kind)
         if kind == "bytes_list":
-            self.values += feature.bytes_list.value[:]
-            self.ends.append(len(self.values))
+            ends = self.string_ends
+            for string in feature.bytes_list.value[:]:
+                if (end := ends[-1] + len(string)) >= len(self.strings):
+                    self._grow(ends[-1], end)
+                self.strings[ends[-1] : end] = string
+                ends.append(end)
+            self.ends.append(len(ends) - 1)
         else:
-            self.values.MergeFrom(getattr(feature, kind))
-            self.ends.append(len(self.values.value))
+            self.numbers.MergeFromString(getattr(feature, kind))
+            self.ends.append(len(self.values))
         self.slots.append(slot)
 
     def array(self, count: int) -> pa.Array:
         if self.kind is None:
             return pa.nulls(count)
-        if self.kind == "bytes_list":
-            return _in_slots(pa.array(self.values, pa.binary()), self.ends, self.slots, count)
-        return _in_slots(pa.array(np.array(self.values.value, _NUMBERS[self.kind])), self.ends, self.slots, count)
+        if self.kind in _NUMBERS:
+            values = pa.array(np.array(self.values, _NUMBERS[self.kind][1]))
+        else:
+            buffers = np.array(self.string_ends, np.int32), self.strings[: self.string_ends[-1]]
+            values = pa.Array.from_buffers(pa.binary(), self.ends[-1], [None, *map(pa.py_buffer, buffers)])
+        return _in_slots(values, self.ends, self.slots, count)
 
 
 class _Sequences:
@@ -147,27 +177,39 @@ def _in_slots(values: pa.Array, ends: list[int], slots: list[int], count: int) -
     return pa.ListArray.from_arrays(offsets, values, mask=pa.array(~np.isin(every[:-1], slots)))
 
 
-def to_table(contents: Sequence[bytes | memoryview], first: int = 1) -> pa.Table:
+def _table(lists: dict[str, _Lists], sequences: dict[str, _Sequences], count: int, location: str) -> pa.Table:
+    columns: dict[str, _Lists | _Sequences] = {**lists, **sequences}
+    if len(columns) < len(lists) + len(sequences):
+        raise InputError(
+            f"{location}: {min(lists.keys() & sequences.keys())!r} names both a feature and a feature list"
+        )
+    if not columns:  # a table without columns would have no rows either
+        return pa.table({"": pa.nulls(count)}).select([])
+    return pa.table({name: columns[name].array(count) for name in sorted(columns)})
+
+
+def to_tables(contents: Iterable[bytes | memoryview], location: str, first: int = 1) -> Iterator[pa.Table]:
     """A row for each record, from record number `first`: a column of lists for each feature, null where it is missing.
 
     A SequenceExample's feature lists are columns of lists of lists.
     """
     lists: dict[str, _Lists] = {}
     sequences: dict[str, _Sequences] = {}
-    for slot, content in enumerate(contents):
+    slot = size = 0
+    for content in contents:
         try:
-            example = _parse(content)
-            features = example.features.feature
+            example, features = _parse(content)
             for name in features:
                 (lists.get(name) or lists.setdefault(name, _Lists(name))).add(slot, features[name])
             if example.HasField("feature_lists"):
                 for name, steps in example.feature_lists.feature_list.items():
                     (sequences.get(name) or sequences.setdefault(name, _Sequences(name))).add(slot, steps)
-        except InputError as error:
-            raise InputError(f"record {first + slot}: {error}") from error
-    if both := lists.keys() & sequences.keys():
-        raise InputError(f"record {first} or later: {min(both)!r} names both a feature and a feature list")
-    columns: dict[str, _Lists | _Sequences] = {**lists, **sequences}
-    if not columns:  # a table without columns would have no rows either
-        return pa.table({"": pa.nulls(len(contents))}).select([])
-    return pa.table({name: columns[name].array(len(contents)) for name in sorted(columns)})
+        except (DecodeError, InputError) as error:
+            cause = error if isinstance(error, InputError) else _NOT_AN_EXAMPLE
+            raise InputError(f"{location}: record {first + slot}: {cause}") from error
+        slot, size = slot + 1, size + len(content)
+        if size > TABLE_BYTES or slot == _TABLE_ROWS:
+            yield _table(lists, sequences, slot, location)
+            lists, sequences, first, slot, size = {}, {}, first + slot, 0, 0
+    if slot:
+        yield _table(lists, sequences, slot, location)

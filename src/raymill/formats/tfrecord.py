@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-import numpy as np
+import pyarrow as pa
 from google_crc32c import value as crc32c
 
 from raymill import storage
@@ -18,16 +18,11 @@ from raymill.errors import InputError
 MAX_RECORD_BYTES = 256 << 20
 HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
-OVERHEAD = HEADER.size + _FOOTER.size
+_HEAD, _FOOT = HEADER.size, _FOOTER.size
 # A local chunk stays in the processor's cache while it is checked and parsed.
-_CHUNK, _REMOTE_CHUNK = 1 << 20, 16 << 20
+_CHUNK, _REMOTE_CHUNK = 128 << 10, 16 << 20
 # x.tfrecord(s), x.tfrec, x.record, and TensorFlow's x.tfrecord-00000-of-00010; each may end in .gz
 _NAME = re.compile(r"([._]tfrec(ords?)?(-\d+)?|\.records?|-\d+-of-\d+)(\.gz(ip)?)?$", re.IGNORECASE)
-
-
-class Run(NamedTuple):
-    first: int  # records are numbered from 1
-    contents: list[memoryview]
 
 
 def has_record_name(name: str) -> bool:
@@ -36,7 +31,7 @@ def has_record_name(name: str) -> bool:
 
 def _masked_crc(content: bytes | memoryview) -> int:
     crc = crc32c(content)
-    return int((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 @lru_cache(1 << 12)
@@ -58,7 +53,7 @@ def record_size(chunk: bytes | memoryview, at: int) -> int:
         raise InputError("the CRC of its length is wrong: the file is damaged, or is no TFRecord file")
     if length > MAX_RECORD_BYTES:
         raise InputError(f"its length field says {length:,} bytes, and a record may have {MAX_RECORD_BYTES:,}")
-    return int(length + OVERHEAD)
+    return length + _HEAD + _FOOT
 
 
 def truncated(present: int, size: int) -> InputError:
@@ -67,8 +62,8 @@ def truncated(present: int, size: int) -> InputError:
 
 
 def _content(chunk: memoryview, at: int, stop: int) -> memoryview:
-    content = chunk[at + HEADER.size : stop - _FOOTER.size]
-    if _masked_crc(content) != _FOOTER.unpack_from(chunk, stop - _FOOTER.size)[0]:
+    content = chunk[at + _HEAD : stop - _FOOT]
+    if _masked_crc(content) != _FOOTER.unpack_from(chunk, stop - _FOOT)[0]:
         raise InputError("the CRC of its content is wrong: the file is damaged")
     return content
 
@@ -90,41 +85,40 @@ def is_gzip(location: str) -> bool:
     return start.startswith(b"\x1f\x8b")
 
 
-def _split(file: Any, left: int, chunk_size: int, contents: list[memoryview]) -> Iterator[None]:
-    """Appends the content of each record in the next `left` bytes, and pauses after each chunk."""
+def _split(file: Any, left: int, chunk_size: int) -> Iterator[memoryview]:
+    """The content of each record in the next `left` bytes."""
     rest, size = memoryview(b""), HEADER.size
-    while True:
-        chunk = np.empty(len(rest) + min(left, max(chunk_size, size - len(rest))), np.uint8).data
+    while left:
+        # A large record is read with just the next header, so that little is left over to be copied.
+        wanted = min(left, max(chunk_size, size - len(rest) + HEADER.size))
+        chunk = memoryview(pa.allocate_buffer(len(rest) + wanted)).cast("B")
         chunk[: len(rest)] = rest
-        if not (count := file.readinto(chunk[len(rest) :]) if left else 0):
+        if not (count := file.readinto(chunk[len(rest) :])):
             break
         left, at, end = left - count, 0, len(rest) + count
-        while (size := record_size(chunk, at) if at + HEADER.size <= end else HEADER.size) <= end - at:
-            contents.append(_content(chunk, at, at + size))
-            at += size
+        while (size := record_size(chunk, at) if at + _HEAD <= end else _HEAD) <= end - at:
+            yield _content(chunk, at, at := at + size)
         rest = chunk[at:end]
-        yield
     if rest:
         raise truncated(len(rest), size)
 
 
-def read_records(location: str, start: int = 0, stop: int | None = None, first: int = 1) -> Generator[Run, None, None]:
-    """A file's records in runs, with both CRCs checked. In a plain file, record `first` may be sought at `start`."""
+def read_records(
+    location: str, start: int = 0, stop: int | None = None, first: int = 1
+) -> Generator[memoryview, None, None]:
+    """The content of each record, with both CRCs checked. In a plain file, record `first` may be sought at `start`."""
     packed = not start and is_gzip(location)
-    contents: list[memoryview] = []
     with ExitStack() as stack:
         file = stack.enter_context(storage.open_input(location))
         file.seek(start)
         left = 1 << 62 if packed else (file.size() if stop is None else stop) - start
         source = stack.enter_context(gzip.GzipFile(fileobj=file, mode="rb")) if packed else file
         try:
-            for _ in _split(source, left, _REMOTE_CHUNK if storage.is_remote(location) else _CHUNK, contents):
-                if contents:
-                    yield Run(first, contents.copy())
-                    first += len(contents)
-                    contents.clear()
+            for content in _split(source, left, _REMOTE_CHUNK if storage.is_remote(location) else _CHUNK):
+                yield content
+                first += 1
         except InputError as error:
-            raise InputError(f"{location}: record {first + len(contents)}: {error}") from error
+            raise InputError(f"{location}: record {first}: {error}") from error
         except (OSError, EOFError, zlib.error) as error:
             cause = "the gzip stream is truncated or damaged" if packed else "cannot be read"
             raise InputError(f"{location}: record {first} or later: {cause}: {error}") from error

@@ -1,7 +1,6 @@
 """Which records are for training and which for validation. No recording is on both sides."""
 
 import hashlib
-import re
 from collections.abc import Sequence
 from functools import partial
 
@@ -14,14 +13,13 @@ from raymill.data.index import Index, Indexer, Part
 from raymill.data.records import index_records, record_files
 from raymill.errors import InputError
 from raymill.formats import tfexample
+from raymill.recipes.causal.splits import own_split
 from raymill.recipes.seq2seq.layout import DESCRIPTION, SEGMENTS, Layout
 from raymill.recipes.seq2seq.segments import Segments, find_decoder, in_reads
 from raymill.recipes.seq2seq.settings import Data
 
 # `prepare` keeps this file in its output until every recording is done.
 UNFINISHED = "UNFINISHED"
-_SPLITS = {"train": "train", "training": "train", "test": "test"}
-_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
 _MOST_TASKS = 128
 _TASK_BYTES = 64 << 20
 
@@ -91,22 +89,13 @@ def _segments(indexer: Indexer, files: Sequence[DataFile], data: Data, known: La
     return Segments(records, find_decoder(records, data, known))
 
 
-def _own_splits(files: Sequence[DataFile]) -> dict[str, list[DataFile]]:
-    """The files by split, if the name of each says which it belongs to and some are for training."""
-    splits: dict[str, list[DataFile]] = {}
-    for file in files:
-        named = [_SPLITS[word] for word in re.split(r"[^a-z]+", file.name.lower()) if word in _SPLITS]
-        splits.setdefault(named[0] if named else "", []).append(file)
-    return splits if "train" in splits and "" not in splits else {"train": list(files)}
-
-
 def _validation(indexer: Indexer, files: Sequence[DataFile], data: Data, layout: Layout) -> Examples:
     return _usable(indexer, _segments(indexer, files, data, layout), data, grouped=False)[0]
 
 
 def _validation_files(indexer: Indexer, key: str, location: str) -> list[DataFile]:
-    splits = _own_splits(_files(indexer, key, location))
-    return splits.get("val") or splits.get("test") or splits["train"]
+    others, val = own_split(indexer, _files(indexer, key, location))
+    return val or others
 
 
 def validation_at(indexer: Indexer, location: str, data: Data, layout: Layout) -> Examples:
@@ -115,12 +104,11 @@ def validation_at(indexer: Indexer, location: str, data: Data, layout: Layout) -
 
 def index(indexer: Indexer, data: Data, known: Layout | None) -> tuple[Examples, Examples | None, Layout]:
     """The training and validation examples, and what they hold. `known` is what an earlier model was trained on."""
-    splits = _own_splits(_files(indexer, "data.path", data.path))
-    val_files = _validation_files(indexer, "data.val_path", data.val_path) if data.val_path else splits.get("val", [])
-    held = {file.location for file in val_files}
-    files = [file for file in splits["train"] if file.location not in held] or splits["train"]
-    if unused := [file for name in ("val", "test") for file in splits.get(name, ()) if file.location not in held]:
-        indexer.notices.append(f"files named for another split are left out: {len(unused):,}, such as {unused[0].name}")
+    files, val_files = own_split(indexer, _files(indexer, "data.path", data.path))
+    if data.val_path:
+        val_files = _validation_files(indexer, "data.val_path", data.val_path)
+        held = {file.location for file in val_files}
+        files = [file for file in files if file.location not in held] or files
     segments = _segments(indexer, files, data, known)
     layout = segments.decoder.layout
     examples, recordings = _usable(indexer, segments, data, grouped=bool(data.val_fraction and not val_files))

@@ -56,11 +56,10 @@ def to_midi_files(model: Transcriber, inputs: Sequence[str], output: str | None,
 
 
 def _frames(location: str, decoder: Decoder) -> Iterator[np.ndarray]:
-    for first, contents in tfrecord.read_records(location):
-        for number, content in enumerate(contents, first):
-            with blame(f"{location}: record {number}"):
-                frames = decoder.frames(tfexample.decode(content))
-            yield frames
+    for number, content in enumerate(tfrecord.read_records(location), 1):
+        with blame(f"{location}: record {number}"):
+            frames = decoder.frames(tfexample.decode(content))
+        yield frames
 
 
 def to_tokens(model: Transcriber, inputs: Sequence[str], decoder: Decoder, settings: Generate) -> Iterator[str]:

@@ -55,6 +55,11 @@ class Seq2Seq(Recipe[Config, Transcriber]):
     def save(self, model: Transcriber, folder: Path) -> None:
         weights.save(model, folder, self.config)
 
+    def show(self, assets: Path, example: Segment) -> str:
+        layout, (frames, labels) = weights.read_features(str(assets))[0], example
+        text = f"{layout.features} frames from {frames.min():.3g} to {frames.max():.3g} ⟦{' '.join(map(str, labels))}⟧"
+        return text if layout.vocab_size else f"{text}: {notes.spell(notes.from_tokens(labels, layout.frames))}"
+
     def scoring(self, assets: Path) -> Scoring:
         settings = self.config.generate
         return Scoring(settings.max_examples, decoding.group_size(settings), periodic=True)
@@ -62,7 +67,7 @@ class Seq2Seq(Recipe[Config, Transcriber]):
     def score(self, model: Transcriber, examples: list[Segment]) -> Scores:
         results = decoding.transcribe(model, np.stack([segment.frames for segment in examples]), self.config.generate)
         sums: Counter[str] = Counter()
-        samples = []
+        samples: list[dict[str, Any]] = []
         for tokens, (_, labels) in zip(results, examples, strict=True):
             if model.layout.vocab_size:
                 sums.update(edits=Levenshtein.distance(tokens, labels.tolist()), decoded_labels=len(labels))
@@ -70,7 +75,8 @@ class Seq2Seq(Recipe[Config, Transcriber]):
                 continue
             played, heard = (notes.from_tokens(side, model.layout.frames) for side in (labels, tokens))
             sums.update(matches=notes.count_matches(played, heard), played=len(played), heard=len(heard))
-            samples.append({"reference": notes.spell(played), "result": notes.spell(heard)})
+            roll = {"x": "frame", "y": "pitch", "series": {"reference": played.tolist(), "result": heard.tolist()}}
+            samples.append({"reference": notes.spell(played), "result": notes.spell(heard), "plot": roll})
         return Scores(dict(sums), samples)
 
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:

@@ -47,8 +47,8 @@ def examples(name: str, samples: np.ndarray, onsets: np.ndarray, layout: Layout,
 
 def _finished_segments(shard: str, source: str) -> int | None:
     """The count of records of a shard that is whole and was made from this source."""
-    with suppress(InputError, StopIteration, LookupError), closing(tfrecord.read_records(shard)) as runs:
-        first, count = tfexample.decode(next(runs).contents[0]), len(record_bounds(shard)) - 1
+    with suppress(InputError, StopIteration, LookupError), closing(tfrecord.read_records(shard)) as records:
+        first, count = tfexample.decode(next(records)), len(record_bounds(shard)) - 1
         if first[_SOURCE][0] == source.encode() and first[SEGMENTS][0] == count:
             return count
     return None
