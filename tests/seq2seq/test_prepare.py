@@ -141,3 +141,5 @@ def test_generate_writes_the_notes_of_an_unheard_recording(transcriber, tmp_path
     assert mir_eval.transcription.precision_recall_f1_overlap(*sides[0], *sides[1], offset_ratio=None)[2] > 0.85
     with pytest.raises(InputError, match=r"unheard\.mid exists"):
         raymill.generate(run, [str(data / "unheard.wav")], output=tmp_path)
+    with pytest.raises(InputError, match=r"--output: .* is neither a folder nor a MIDI file"):
+        raymill.generate(run, [str(data / "unheard.wav")], output=data / "unheard.wav")

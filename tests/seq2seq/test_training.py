@@ -133,7 +133,7 @@ def test_gzip_shards_padding_and_micro_batches_do_not_change_the_curve(tmp_path)
 
 def test_another_task_overfits_a_long_target_and_generate_prints_it(tmp_path):
     labels = np.append(np.random.default_rng(0).permutation(40) + 1, 0)
-    data = write(tmp_path / "a.tfrecord", [tfexample.encode({"x": np.linspace(-1, 1, FRAMES * BINS), "y": labels})] * 2)
+    data = write(tmp_path / "any.name", [tfexample.encode({"x": np.linspace(-1, 1, FRAMES * BINS), "y": labels})] * 2)
     names = {"inputs_feature": "x", "labels_feature": "y", "vocab_size": 42, "features": "plain"}
     train = {"max_steps": 60, "lr": 1e-2, "eval_every": 100, "checkpoint_every": 100}
     summary = raymill.train(config(data, tmp_path / "run", data=names, train=train, generate={"max_tokens": 50}))

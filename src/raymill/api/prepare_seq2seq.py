@@ -1,8 +1,9 @@
 """`raymill prepare seq2seq`: pairs of audio and MIDI files to TFRecord shards, one for each recording."""
 
 import os
+import unicodedata
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from raymill import storage
@@ -11,8 +12,7 @@ from raymill.data.files import DataFile
 from raymill.data.index import PARALLEL_FROM_BYTES, map_in_processes
 from raymill.errors import BadRecords, InputError, blame, needs_extra
 from raymill.formats.tfrecord import has_record_name
-from raymill.recipes.seq2seq import audio, midi, shards
-from raymill.recipes.seq2seq.corpus import UNFINISHED
+from raymill.recipes.seq2seq import audio, inventory, midi, shards
 from raymill.recipes.seq2seq.layout import Layout
 from raymill.recipes.seq2seq.segments import DEFAULT_FRAMES
 from raymill.recipes.seq2seq.settings import MAX_FRAMES
@@ -23,12 +23,33 @@ Location = str | os.PathLike[str]
 _DEFAULT_BINS = {"log_mel": 512, "log_cqt": 264}
 
 
-def _by_name(option: str, location: str, suffixes: tuple[str, ...]) -> dict[str, DataFile]:
-    """The files by relative name, without extension or regard to case."""
-    named: dict[str, list[DataFile]] = defaultdict(list)
+def _stem(name: str) -> str:
+    """Without extension, and without regard to case or to how the file system spells an accent."""
+    return unicodedata.normalize("NFC", name.rpartition(".")[0]).casefold()
+
+
+def _find(option: str, location: str, suffixes: tuple[str, ...]) -> list[DataFile]:
     with blame(option):
-        for file in data_files.find_files(location, suffixes):
-            named[file.name.rpartition(".")[0].casefold()].append(file)
+        return data_files.find_files(location, suffixes)
+
+
+def _beside(sounds: Sequence[DataFile]) -> list[DataFile]:
+    """The MIDI files of the recordings that a file's name or a glob has chosen."""
+    start = len(sounds[0].location) - len(sounds[0].name)
+    wanted = {_stem(sound.location) for sound in sounds}
+    near = [
+        DataFile(file.location, file.size, file.modified_ns, file.location[start:])
+        for folder in sorted({storage.parent(sound.location) for sound in sounds})
+        for file in storage.list_files(folder, recursive=False)
+        if _stem(file.location) in wanted
+    ]
+    return data_files.with_suffix(near, midi.SUFFIXES)
+
+
+def _by_name(files: Sequence[DataFile]) -> dict[str, DataFile]:
+    named: dict[str, list[DataFile]] = defaultdict(list)
+    for file in files:
+        named[_stem(file.name)].append(file)
     for first, *others in named.values():
         if others:
             raise InputError(f"{first.location} and {others[0].location} are the same recording; keep one")
@@ -36,8 +57,12 @@ def _by_name(option: str, location: str, suffixes: tuple[str, ...]) -> dict[str,
 
 
 def _pairs(sounds_at: str, scores_at: str | None) -> list[Recording]:
-    sounds = _by_name("--audio", sounds_at, audio.SUFFIXES)
-    scores = _by_name("--midi" if scores_at else "--audio", scores_at or sounds_at, midi.SUFFIXES)
+    found = _find("--audio", sounds_at, audio.SUFFIXES)
+    sounds = _by_name(found)
+    if scores_at or storage.is_folder(sounds_at):
+        scores = _by_name(_find("--midi" if scores_at else "--audio", scores_at or sounds_at, midi.SUFFIXES))
+    else:
+        scores = _by_name(_beside(found))
     lonely = [f"{file.location}: has no MIDI file of its name" for name, file in sounds.items() if name not in scores]
     lonely += [f"{file.location}: has no audio file of its name" for name, file in scores.items() if name not in sounds]
     if lonely:
@@ -75,12 +100,11 @@ def prepare_seq2seq(
     targets = [storage.join(folder, f"{recording.name}.tfrecord") for recording in recordings]
     if storage.exists(folder) and not storage.is_folder(folder):
         raise InputError(f"--output: {folder} is a file")
-    present = {file.location for file in storage.list_files(folder) if has_record_name(file.location)}
+    existing = data_files.list_files(folder) if storage.exists(folder) else []
+    present = {file.location for file in existing if has_record_name(file.name)}
     if strays := present - set(targets):
         raise InputError(f"--output: {min(strays)} is from none of these recordings, and would be trained on with them")
-    marks = [storage.join(place, UNFINISHED) for place in {storage.parent(target) for target in targets}]
-    for mark in marks:
-        storage.write_bytes(mark, b"Run `raymill prepare seq2seq` again to finish this folder.\n")
+    inventory.write_lists(folder, targets, finished=False)
     calls = [
         partial(shards.write_shard, item, layout, target) for item, target in zip(recordings, targets, strict=True)
     ]
@@ -91,8 +115,7 @@ def prepare_seq2seq(
         on_progress(len(outcomes), len(calls))
     if problems := [outcome.problem for outcome in outcomes if outcome.problem]:
         raise BadRecords(problems)
-    for mark in marks:
-        storage.delete(mark)
+    inventory.write_lists(folder, targets, finished=True)
     totals = {
         name: sum(getattr(outcome, name) for outcome in outcomes) for name in ("segments", "reused", "drum_notes")
     }

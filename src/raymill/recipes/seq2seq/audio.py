@@ -18,6 +18,7 @@ SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
 MAX_SECONDS = 6 * 3600
 MAX_MELS = 768
 _READ_SAMPLES = 1 << 20
+_MP3_SYNC, _MP3_SLACK = 0x7FF, 4096  # how a frame begins, and the bytes of a few frames
 _BLOCK_FRAMES = 1024
 _CQT_BLOCK_FRAMES = 12_000
 # For each bin per key, the lowest key has a window of 63 frames. Blocks overlap by twice that.
@@ -28,6 +29,12 @@ _LOWEST_HERTZ = 27.5
 def _blocks(sound: Any) -> Iterator[np.ndarray]:
     while len(block := sound.read(_READ_SAMPLES // sound.channels, "float32", always_2d=True)):
         yield block @ np.full(sound.channels, 1 / sound.channels, np.float32)
+
+
+def _frames_are_left(file: Any) -> bool:
+    """libsndfile guesses the length of an MP3 file that does not state it from its first frame, and stops there."""
+    left = file.size() - file.tell()
+    return bool(left > max(_MP3_SLACK, file.size() // 1000) and int.from_bytes(file.read(2)) >> 5 == _MP3_SYNC)
 
 
 def read_sound(location: str) -> np.ndarray:
@@ -45,6 +52,11 @@ def read_sound(location: str) -> np.ndarray:
             if (count := count + len(block)) > MAX_SECONDS * sound.samplerate:
                 raise InputError(f"it is longer than {MAX_SECONDS // 3600} hours")
             parts.append(stream.resample_chunk(block))
+        if sound.format == "MP3" and _frames_are_left(file):
+            raise InputError(
+                f"decoding stops after {count / sound.samplerate:.1f} s, as it does not state its whole length; "
+                "convert it to FLAC or WAV"
+            )
         samples = np.concatenate([*parts, stream.resample_chunk(np.zeros(0, np.float32), last=True)])
         if not len(samples) or not np.isfinite(samples).all():
             raise InputError("it holds samples that are not finite" if len(samples) else "it holds no samples")

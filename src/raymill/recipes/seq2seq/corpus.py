@@ -6,79 +6,110 @@ from functools import partial
 
 import numpy as np
 
-from raymill import storage
 from raymill.data.examples import Examples, held_out, split
 from raymill.data.files import DataFile
 from raymill.data.index import Index, Indexer, Part
-from raymill.data.records import index_records, record_files
-from raymill.errors import InputError
+from raymill.data.records import Records, index_records, record_files
+from raymill.errors import InputError, blame
 from raymill.formats import tfexample
 from raymill.recipes.causal.splits import own_split
-from raymill.recipes.seq2seq.layout import DESCRIPTION, SEGMENTS, Layout
+from raymill.recipes.seq2seq import inventory
+from raymill.recipes.seq2seq.layout import DESCRIPTION, SEGMENTS, SOURCE, Layout
 from raymill.recipes.seq2seq.segments import Segments, find_decoder, in_reads
 from raymill.recipes.seq2seq.settings import Data
 
-# `prepare` keeps this file in its output until every recording is done.
-UNFINISHED = "UNFINISHED"
 _MOST_TASKS = 128
 _TASK_BYTES = 64 << 20
 
 
-def _inspect(segments: Segments, recording_feature: str | None, content: memoryview) -> tuple[int, int]:
-    """A number that stands for the record's recording, and that recording's count of records if `prepare` wrote it."""
+def _number(*features: list[bytes] | np.ndarray | None) -> int:
+    name = ", ".join(ascii(values.tolist() if isinstance(values, np.ndarray) else values) for values in features)
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+
+
+def _inspect(segments: Segments, recording_feature: str | None, content: memoryview) -> tuple[int, int, int]:
+    """Numbers for the record's recording and for the shard in which `prepare` wrote it, and that shard's length."""
     features = tfexample.decode(content)
     segments.decoder.segment(features)
-    if recording_feature is None:
-        return 0, 0
-    if recording_feature not in features:
+    if recording_feature is not None and recording_feature not in features:
         raise InputError(f"has no feature {recording_feature!r} (data.recording_feature), which other records have")
-    values = features[recording_feature]
-    name = ascii(values if isinstance(values, list) else values.tolist())
     counts = features.get(SEGMENTS) if DESCRIPTION in features else None
     count = int(counts[0]) if isinstance(counts, np.ndarray) and counts.dtype.kind == "i" and len(counts) else 0
-    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7]), count
+    recording = 0 if recording_feature is None else _number(features[recording_feature])
+    return recording, _number(features.get("recording"), features.get(SOURCE)) if count else 0, count
 
 
 def _inspect_all(segments: Segments, recording_feature: str | None, ids: np.ndarray, _: str) -> Part:
     inspect = partial(_inspect, segments, recording_feature)
     found = [result for run in in_reads(ids) for result in segments.records.attempt(run, inspect)]
-    good = np.array([result for result in found if isinstance(result, tuple)], np.int64).reshape(-1, 2)
-    columns = {"id": ids[[isinstance(result, tuple) for result in found]], "recording": good[:, 0], "count": good[:, 1]}
+    good = np.array([result for result in found if isinstance(result, tuple)], np.int64).reshape(-1, 3)
+    columns = dict(zip(("recording", "shard", "count"), good.T, strict=True))
+    columns["id"] = ids[[isinstance(result, tuple) for result in found]]
     return Part(columns, [str(result) for result in found if isinstance(result, InputError)])
 
 
 def _survey(indexer: Indexer, segments: Segments, recording_feature: str | None, ids: np.ndarray) -> Index:
-    """Reads these records whole: all of them, or the first of each file."""
+    """Reads these records whole."""
     count = int(np.clip(segments.records.spans.size[ids].sum() // _TASK_BYTES, 1, min(len(ids), _MOST_TASKS)))
     tasks = [partial(_inspect_all, segments, recording_feature, part) for part in np.array_split(ids, count)]
-    return indexer.scan(segments.records.files, (segments.decoder, recording_feature, len(ids)), lambda: tasks)
+    settings = segments.decoder, recording_feature, hashlib.sha256(ids.tobytes()).hexdigest()
+    return indexer.scan(segments.records.files, settings, lambda: tasks)
 
 
 def _names_recordings(segments: Segments, name: str) -> bool:
     ends = np.unique([0, len(segments) - 1])
-    return any(found is True for found in segments.records.attempt(ends, lambda item: name in tfexample.decode(item)))
+    named = segments.records.attempt(ends, lambda content: name in tfexample.decode(content))
+    if not any(named) and name != Data.model_fields["recording_feature"].default:
+        raise InputError(f"{segments.records.where(0)}: has no feature {name!r} (data.recording_feature)")
+    return any(found is True for found in named)
+
+
+def _refuse_cut(records: Records, found: Index, bad: int = 0) -> None:
+    """A file that is cut between two records is a sound TFRecord file, but `prepare`'s say how many they are."""
+    own = found["count"] > 0
+    _, firsts, present = np.unique(found["shard"][own], return_index=True, return_counts=True)
+    written = found["count"][own][firsts]
+    lost = -present % written  # a shard may be there more than once
+    if lost.sum() > bad:
+        worst = lost.argmax()
+        file = records.files[records.spans.file[found["id"][own][firsts[worst]]]]
+        raise InputError(
+            f"{file.location}: truncated: a recording lacks {lost[worst]:,} of its {written[worst]:,} records; "
+            "run `raymill prepare seq2seq` again"
+        )
+
+
+def _refuse_emptied(records: Records, found: Index) -> None:
+    if found["count"].any() and len(empty := np.flatnonzero(np.diff(records.firsts) == 0)):
+        raise InputError(
+            f"{records.files[empty[0]].location}: truncated: it holds no records; run `raymill prepare seq2seq` again"
+        )
 
 
 def _usable(indexer: Indexer, segments: Segments, data: Data, grouped: bool) -> tuple[Examples, np.ndarray | None]:
     """The segments that are not skipped, and if `grouped` their recordings, where records name them."""
     feature = data.recording_feature if grouped and _names_recordings(segments, data.recording_feature) else None
+    records, survey = segments.records, partial(_survey, indexer, segments, feature)
     if not data.skip_bad:
-        if feature is None:
-            return segments, None
-        # A shard of `prepare` is one recording, which spares reading the rest of it.
-        bounds = np.unique(segments.records.firsts)
-        firsts = _survey(indexer, segments, feature, bounds[:-1])
-        if np.array_equal(firsts["count"], np.diff(bounds)):
-            return segments, np.repeat(firsts["recording"], np.diff(bounds))
-    every = _survey(indexer, segments, feature, np.arange(len(segments)))
+        # A whole shard of `prepare` is one recording, which spares reading the rest of it.
+        bounds = np.unique(records.firsts)
+        firsts, sizes = survey(bounds[:-1]), np.diff(bounds)
+        _refuse_emptied(records, firsts)
+        odd = firsts["count"] != sizes
+        if len(doubtful := np.flatnonzero(np.repeat(odd & (firsts["count"] > 0), sizes))):
+            _refuse_cut(records, survey(doubtful))
+        if feature is None or not odd.any():
+            return segments, np.repeat(firsts["recording"], sizes) if feature else None
+    every = survey(np.arange(len(segments)))
+    _refuse_emptied(records, every)
+    _refuse_cut(records, every, bad=len(segments) - len(every["id"]))
     return segments.subset(every["id"]), every["recording"] if feature else None
 
 
 def _files(indexer: Indexer, key: str, location: str) -> list[DataFile]:
     files = record_files(indexer, key, location)
-    for folder in {storage.parent(file.location) for file in files}:
-        if storage.exists(storage.join(folder, UNFINISHED)):
-            raise InputError(f"{key}: `raymill prepare seq2seq` has not finished {folder}; run it again")
+    with blame(key):
+        inventory.check(location, files)
     return files
 
 

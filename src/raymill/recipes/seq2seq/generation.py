@@ -35,6 +35,8 @@ def _targets(files: Sequence[DataFile], output: str | None) -> list[str]:
         if len(files) > 1:
             raise InputError(f"--output: for {len(files)} recordings, name a folder")
         return [output]
+    if output and storage.exists(output) and not storage.is_folder(output):
+        raise InputError(f"--output: {output} is neither a folder nor a MIDI file")
     targets = [storage.join(output or storage.resolve("."), f"{file.name.rpartition('.')[0]}.mid") for file in files]
     for target, count in Counter(targets).items():
         if count > 1:
@@ -45,8 +47,13 @@ def _targets(files: Sequence[DataFile], output: str | None) -> list[str]:
     return targets
 
 
+def hears(model: Transcriber) -> bool:
+    """Whether its frames can be computed from sound, and its tokens are notes."""
+    return model.layout.features != "plain" and not model.layout.vocab_size
+
+
 def to_midi_files(model: Transcriber, inputs: Sequence[str], output: str | None, settings: Generate) -> Iterator[str]:
-    if model.layout.features == "plain" or model.layout.vocab_size:
+    if not hears(model):
         raise InputError("this model is not for sound and piano notes; name TFRecord files, and it prints their tokens")
     files = [file for path in inputs for file in find_files(storage.resolve(path), audio.SUFFIXES)]
     for file, target in zip(files, _targets(files, output), strict=True):

@@ -18,6 +18,8 @@ FORMAT = 1
 DESCRIPTION = "raymill"
 # The feature in which `prepare` says how many records the recording has.
 SEGMENTS = "segments"
+# The feature that stands for the files and options from which `prepare` made the recording.
+SOURCE = "source"
 # Power and magnitude are put on a log scale, as log(value + FLOOR).
 FLOOR = 1e-6
 

@@ -23,7 +23,7 @@ def read_onsets(location: str) -> tuple[np.ndarray, int]:
     if (size := storage.stat(location).size) > MAX_BYTES:
         raise InputError(f"{location}: has {size:,} bytes, and a MIDI file may have {MAX_BYTES:,}")
     content, onsets, drums, seconds = storage.read_bytes(location), [], 0, 0.0
-    causes = (OSError, ValueError, LookupError, TypeError, mido.KeySignatureError)
+    causes = (OSError, ValueError, LookupError, TypeError, OverflowError, mido.KeySignatureError)
     with blame(f"{location}: not readable as MIDI", *causes):
         try:
             song = mido.MidiFile(file=io.BytesIO(content), clip=True)

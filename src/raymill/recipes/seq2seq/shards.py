@@ -12,9 +12,9 @@ from raymill.errors import InputError
 from raymill.formats import tfexample, tfrecord
 from raymill.formats.tfrecord_index import record_bounds
 from raymill.recipes.seq2seq import audio, midi, notes
-from raymill.recipes.seq2seq.layout import DESCRIPTION, SEGMENTS, Layout
+from raymill.recipes.seq2seq.layout import DESCRIPTION, SEGMENTS, SOURCE, Layout
 
-_SOURCE = "source"
+_DRUM_NOTES = "drum_notes"
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,14 @@ class Outcome:
     problem: str | None = None
 
 
-def examples(name: str, samples: np.ndarray, onsets: np.ndarray, layout: Layout, source: str = "") -> Iterator[bytes]:
+def examples(
+    name: str, samples: np.ndarray, onsets: np.ndarray, layout: Layout, **more: tfexample.Value
+) -> Iterator[bytes]:
     """A record for each segment, the silent ones too."""
     onsets = onsets[np.argsort(onsets[:, 0], kind="stable")]
     count = max(audio.count_segments(samples, layout.frames), onsets[:, 0].max(initial=0) // layout.frames + 1)
     parts = np.split(onsets, np.searchsorted(onsets[:, 0], np.arange(1, count) * layout.frames))
-    shared: dict[str, tfexample.Value] = {DESCRIPTION: layout.as_json(), SEGMENTS: np.array([count]), _SOURCE: source}
+    shared: dict[str, tfexample.Value] = {DESCRIPTION: layout.as_json(), SEGMENTS: np.array([count]), **more}
     frames = (segment for block in audio.segments(samples, layout, count) for segment in block)
     for number, (segment, part) in enumerate(zip(frames, parts, strict=True)):
         labels = notes.to_tokens(part - (number * layout.frames, 0))
@@ -45,27 +47,28 @@ def examples(name: str, samples: np.ndarray, onsets: np.ndarray, layout: Layout,
         yield tfexample.encode(shared | own)
 
 
-def _finished_segments(shard: str, source: str) -> int | None:
-    """The count of records of a shard that is whole and was made from this source."""
+def _finished(shard: str, source: str) -> Outcome | None:
+    """What a shard holds, if it was made from this source and all of it is there and undamaged."""
     with suppress(InputError, StopIteration, LookupError), closing(tfrecord.read_records(shard)) as records:
-        first, count = tfexample.decode(next(records)), len(record_bounds(shard)) - 1
-        if first[_SOURCE][0] == source.encode() and first[SEGMENTS][0] == count:
-            return count
+        first = tfexample.decode(next(records))
+        if first[SOURCE][0] == source.encode() and first[SEGMENTS][0] == (count := 1 + sum(1 for _ in records)):
+            return Outcome(count, reused=True, drum_notes=int(first[_DRUM_NOTES][0]))
     return None
 
 
 def _write(recording: Recording, layout: Layout, shard: str) -> Outcome:
     source = digest((fingerprint([recording.sound, recording.score]), layout.as_json()))
-    if count := _finished_segments(shard, source):
-        return Outcome(count, reused=True)
+    if outcome := _finished(shard, source):
+        return outcome
     (onsets, drums), samples = midi.read_onsets(recording.score.location), audio.read_sound(recording.sound.location)
     last, seconds = onsets[:, 0].max(initial=0) / audio.FRAME_RATE, len(samples) / audio.RATE
     if last > seconds + notes.TOLERANCE / audio.FRAME_RATE:
         raise InputError(
             f"{recording.score.location}: has a note at {last:.2f} s, and {recording.sound.name} has {seconds:.2f} s"
         )
+    origin: dict[str, tfexample.Value] = {SOURCE: source, _DRUM_NOTES: np.array([drums])}
     with storage.open_output(shard) as file:
-        tfrecord.write_records(file, examples(recording.name, samples, onsets, layout, source))
+        tfrecord.write_records(file, examples(recording.name, samples, onsets, layout, **origin))
     return Outcome(len(record_bounds(shard)) - 1, drum_notes=drums)
 
 
