@@ -17,7 +17,7 @@ from raymill.api.training import index
 from raymill.config.loading import read_values
 from raymill.recipes.causal.words import Words
 from raymill.recipes.lora import demo
-from raymill.recipes.lora.composing import Ban
+from raymill.recipes.lora.composing import Ban, token_texts
 from raymill.recipes.lora.recipe import Lora
 
 GPT2 = {"n_embd": 32, "n_head": 2, "n_layer": 2, "n_positions": 48}
@@ -94,6 +94,10 @@ def test_a_checkpoint_holds_no_frozen_weights_and_bits_count_the_songs_bytes(fol
     songs = [(folder / "songs" / path).read_text() for path, record in metadata.items() if record["validation_set"]]
     tokens, size = sum(len(song.split()) + 1 for song in songs), sum(len(song.strip()) for song in songs)
     assert summary["val_bits_per_byte"] == pytest.approx(summary["val_loss"] * tokens / math.log(2) / size)
+    # Barely trained and drawing freely, it still writes only events.
+    (song,) = raymill.generate(tmp_path, ["start"], ["generate.length=20", "generate.top_k=0", "generate.top_p=1"])
+    assert len(song.split()) > 1
+    assert set(song.split()) <= set(json.loads((folder / "songs/_DadaGP_all_tokens.json").read_text()))
     assert raymill.evaluate(tmp_path, data=folder / "songs")["val_loss"] == pytest.approx(summary["val_loss"])
 
 
@@ -137,7 +141,7 @@ def test_a_song_goes_on_past_the_context_without_banned_instruments(composer, fo
 
 def test_a_ban_holds_however_a_name_is_spelled(folder):
     words = Words((folder / "tied/tokenizer.json").read_text())
-    ban = Ban(words, ["drums", "bass"])
+    ban = Ban(words, token_texts(words), ["drums", "bass"])
 
     def banned(text):
         scores = ban(torch.tensor(words.opening([text])), torch.zeros(1, 300))

@@ -12,6 +12,7 @@ from raymill import storage
 
 # The tokenizer keeps about 100 bytes for each token, so it is given little at a time.
 _PART_BYTES, _BATCH_BYTES = 1 << 14, 1 << 19
+_KEPT_CHARACTERS = 1 << 21
 _ANCHOR = "a"
 # A byte that surely begins neither white space nor a special token.
 _BEGINS_WORD = np.arange(256) > ord(" ")
@@ -50,6 +51,8 @@ class Words:
             )
         )
         (self._anchor,) = self.opening([_ANCHOR])
+        self._known: dict[str, list[int]] = {}
+        self._known_characters = 0
 
     def opening(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of texts that begin a document."""
@@ -58,6 +61,14 @@ class Words:
 
     def following(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of texts that follow other text. Some tokenizers would take each for a beginning, and add a space."""
+        if self._known_characters > _KEPT_CHARACTERS:
+            self._known, self._known_characters = {}, 0
+        new = list(set(texts).difference(self._known))
+        self._known.update(zip(new, self._anchored(new), strict=True))
+        self._known_characters += sum(map(len, new))
+        return list(map(self._known.__getitem__, texts))
+
+    def _anchored(self, texts: Sequence[str]) -> list[list[int]]:
         if self._by_word:
             return self.opening(texts)
         anchor, found = self._anchor, self.opening([_ANCHOR + text for text in texts])

@@ -12,7 +12,7 @@ def write(folder: Path) -> dict[str, Any]:
     return {
         "data": {"path": str(folder / "reference.txt"), "merges": 1000},
         "model": {"hidden": 96, "layers": 2},
-        "train": {"epochs": 6, "batch_size": 24},
+        "train": {"epochs": 4, "batch_size": 24},
         "generate": {"prompt": 'The "for" statement', "length": 60, "top_p": 0.9},
         "scale": {"workers": 2, "device": "cpu"},
     }

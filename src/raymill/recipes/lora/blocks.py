@@ -43,24 +43,22 @@ def cuts(event_starts: np.ndarray, measure_starts: np.ndarray, tokens: int, room
     return found
 
 
-def event_ids(words: Words, events: Sequence[str], known: dict[str, list[int]]) -> list[list[int]]:
-    """The tokens of each event, as in the events joined by spaces. `known` keeps them for the next song."""
-    new = list(set(events) - known.keys())
-    known |= zip(new, words.following([f" {event}" for event in new]), strict=True)
+def event_ids(words: Words, events: Sequence[str]) -> list[list[int]]:
+    """The tokens of each event, as in the events joined by spaces."""
+    distinct = list(set(events))
+    known = dict(zip(distinct, words.following([f" {event}" for event in distinct]), strict=True))
     return [*words.opening(events[:1]), *map(known.__getitem__, events[1:])]
 
 
 def _tokenize(group: Songs, settings: BlockSettings, target: str) -> Part:
-    words, known = load_words(settings.tokenizer), dict[str, list[int]]()
+    words = load_words(settings.tokenizer)
     with storage.open_output(target) as file:
         writer = TokenWriter(file)
         for number, (where, events) in enumerate(group.songs(writer.problems)):
             if not events:
                 writer.leave_out(number)
                 continue
-            if len(known) > MAX_EVENTS:
-                known.clear()
-            ids = event_ids(words, events, known)
+            ids = event_ids(words, events)
             # A record that holds only some measures of a song must not teach the model to stop there.
             closing = [settings.eos] if events[-1] == END or MEASURE not in events else []
             tokens = np.fromiter(chain(settings.opening, chain.from_iterable(ids), closing), np.int32)

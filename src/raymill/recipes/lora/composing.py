@@ -15,15 +15,35 @@ from raymill.recipes.lora.settings import Generate
 from raymill.recipes.lora.songs import END, MEASURE
 
 
+def token_texts(words: Words) -> list[str]:
+    # After another token, as some decoders drop the first one's space.
+    (anchor,) = words.opening(["a"])
+    pairs = [[*anchor, token] for token in range(words.backend.get_vocab_size())]
+    return [text[1:].replace("\n", " ") for text in words.backend.decode_batch(pairs)]
+
+
+class NewEvent(transformers.LogitsProcessor):
+    """The first token begins an event or ends the song. Where each event has a token, so do all that follow."""
+
+    def __init__(self, words: Words, texts: Sequence[str], eos: int) -> None:
+        added = [token for token in words.backend.get_added_tokens_decoder() if texts[token].startswith(" ")]
+        self._allowed = [eos, *(added or (token for token, text in enumerate(texts) if text.startswith(" ")))]
+        self._always, self._due = bool(added), True
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        due, self._due = self._due, self._always
+        if not due:
+            return scores
+        allowed = torch.full_like(scores, -torch.inf)
+        allowed[:, self._allowed] = scores[:, self._allowed]
+        return allowed
+
+
 class Ban(transformers.LogitsProcessor):
     """Keeps every event from beginning with one of the names, by whatever tokens the model would spell it."""
 
-    def __init__(self, words: Words, names: Sequence[str]) -> None:
+    def __init__(self, words: Words, texts: Sequence[str], names: Sequence[str]) -> None:
         self._decode, self._longest = words.backend.decode, max(map(len, names))
-        # After another token, as some decoders drop the first one's space.
-        (anchor,) = words.opening(["a"])
-        pairs = [[*anchor, token] for token in range(words.backend.get_vocab_size())]
-        texts = [text[1:].replace("\n", " ") for text in words.backend.decode_batch(pairs)]
         begun = {f" {name}"[:size] for name in names for size in range(len(name) + 1)}
         self._banned = {
             start: [token for token, text in enumerate(texts) if any(f" {name}" in start + text for name in names)]
@@ -48,15 +68,15 @@ def compose(model: CausalLM, events: Sequence[str], settings: Generate) -> list[
     # From nothing, a pretrained model would write prose.
     events = events or model.notes.get("first_events", [])
     words = Words(encoder.backend.to_str())
-    prompt = [*(encoder.opening or [encoder.eos]), *chain.from_iterable(event_ids(words, events, {}))]
-    bans = transformers.LogitsProcessorList([Ban(words, settings.ban)] if settings.ban else [])
+    prompt = [*(encoder.opening or [encoder.eos]), *chain.from_iterable(event_ids(words, events))]
+    texts = token_texts(words)
+    rules: list[transformers.LogitsProcessor] = [NewEvent(words, texts, encoder.eos)] if events else []
+    rules += [Ban(words, texts, settings.ban)] if settings.ban else []
     # Only the token after an event shows that it is whole.
     longer = settings.model_copy(update={"length": settings.length + 1})
-    new = sampling.sample(model, prompt, longer, processors=bans)
+    new = sampling.sample(model, prompt, longer, processors=transformers.LogitsProcessorList(rules))
     text = words.backend.decode(prompt + new)[len(words.backend.decode(prompt)) :]
     following = text.split()
     if len(new) > settings.length:
         following = following[:-1] if not text[-1:].isspace() else following
-    # A model that lengthens the prompt's last event has not begun a new one.
-    following = following[1:] if events and not text[:1].isspace() else following
     return [*events, *following[: following.index(END) + 1 if END in following else None]]

@@ -50,6 +50,7 @@ def write(folder: Path) -> dict[str, Any]:
         "data": data | {"genres": ["metal"]},
         "model": {"name": "arch:gpt2", "overrides": {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 96}},
         "train": {"epochs": 6, "batch_size": 8, "lr": 5e-3},
+        "generate": {"length": 8},
         "scale": {"engine": "local", "device": "cpu"},
     }
     (folder / "base.json").write_text(json.dumps(base, indent=2))
