@@ -1,11 +1,15 @@
 """What must be the same on Ray."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
+import ray
 from support import assert_same_curve
 
 import raymill
 from raymill.api.prepare_distill import prepare_distill
+from raymill.cluster import pool
+from raymill.cluster.resources import Placement
 from raymill.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("ray_session")
@@ -24,6 +28,13 @@ def test_an_actor_pool_writes_the_same_files(teacher, corpus, tmp_path):
     prepare_distill(teacher, corpus, tmp_path / "pool", workers=2, **options)
     local, pool = ({file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in ("local", "pool"))
     assert local == pool and len(local) == 15
+
+
+def test_ray_data_accepts_a_pool_on_gpus(monkeypatch):
+    # Without a GPU the plan can be made but not run.
+    done = pa.table({"done": [3], "problem": [""]})
+    monkeypatch.setattr(ray.data.Dataset, "iter_batches", lambda *_, **__: [done])
+    assert list(pool.map_in_actors(lambda: len, [pa.table({"row": [1, 2, 3]})], 1, Placement(0, 1, 1))) == [3]
 
 
 def test_an_actors_bad_input_is_one_plain_message(teacher, corpus, tmp_path):

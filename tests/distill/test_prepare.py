@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import tokenizers
 import torch
 import transformers
 from hypothesis import given
@@ -22,7 +23,9 @@ from raymill.api.prepare_distill import prepare_distill
 from raymill.errors import InputError
 from raymill.recipes.distill import corpus as corpus_module
 from raymill.recipes.distill import demo, labelling
-from raymill.recipes.distill.teacher import OnnxTeacher
+from raymill.recipes.distill.teacher import OnnxTeacher, Source
+from raymill.recipes.distill.token_map import read_vocab
+from raymill.recipes.distill.wordpiece import WordPiece
 
 
 def stored(folder):
@@ -116,6 +119,29 @@ def test_a_corpus_as_people_save_it(teacher, tmp_path):
     assert json.loads((tmp_path / "out/dataset.json").read_text())["empty_texts"] == 1
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", " \n"])
+@pytest.mark.parametrize("tail", [[], [""], ["", "  ", ""]])
+def test_a_vocabulary_as_people_save_it_keeps_its_ids(tmp_path, end, tail):
+    tokens = ["[PAD]", "", "\u2028", "fox", "\x85"]
+    (tmp_path / "vocab.txt").write_bytes(end.join(tokens + tail).encode("utf-8-sig"))
+    assert read_vocab(str(tmp_path / "vocab.txt")) == tokens
+
+
+@pytest.mark.parametrize("steps", [[], ["Lowercase"], ["NFD", "StripAccents"], ["BertNormalizer"]], ids=str)
+def test_a_tokenizer_json_gives_its_own_ids_for_added_words_and_other_normalisers(teacher, tmp_path, steps):
+    vocab = {token: number for number, token in enumerate(demo.TOKENS)}
+    own = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocab, unk_token="[UNK]"))
+    own.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    if steps:
+        own.normalizer = tokenizers.normalizers.Sequence([getattr(tokenizers.normalizers, step)() for step in steps])
+    own.add_tokens(["red-fox", "zebra"])
+    own.save(str(shutil.copytree(teacher, tmp_path / "other") / "tokenizer.json"))
+    found = WordPiece.read("other", Source.of(tmp_path / "other", None).files()[1])
+    text = "Fox réd zebra, a red-fox"
+    assert found.tokenizer().encode(text).ids == own.encode(text).ids
+    assert len(found.tokens) == own.get_vocab_size()
+
+
 def test_a_long_text_is_split_at_sentences_and_loses_nothing(teacher, tmp_path):
     text = " ".join(demo.sentences(60, seed=3))
     pieces = tokens_of(teacher, tmp_path, text)
@@ -201,6 +227,25 @@ def test_a_folder_is_never_mixed_or_overwritten(teacher, corpus, tmp_path):
             prepare_distill(teacher, corpus, taken)
 
 
+@pytest.mark.parametrize("kind", ["onnx", "transformers"])
+def test_teachers_that_differ_only_in_their_tensor_files_are_not_mixed(teacher, corpus, tmp_path, kind):
+    for name in ("first", "second"):
+        (folder := tmp_path / name).mkdir()
+        shutil.copy(teacher / "vocab.txt", folder)
+        if kind == "onnx":
+            model = onnx.load(teacher / "bert.fp32.onnx")
+            largest = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
+            largest.raw_data = largest.raw_data if name == "first" else bytes(len(largest.raw_data))
+            onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="model.onnx.data")
+        else:
+            shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+            model = transformers.BertModel(transformers.BertConfig(vocab_size=len(demo.TOKENS), **shape))
+            model.save_pretrained(folder, max_shard_size="20KB")
+    prepare_distill(tmp_path / "first", corpus, tmp_path / "out")
+    with pytest.raises(InputError, match="holds a data set with another --teacher"):
+        prepare_distill(tmp_path / "second", corpus, tmp_path / "out")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -237,6 +282,7 @@ def test_a_teacher_with_other_inputs_exits_2_and_leaves_the_folder_usable(teache
         ),
         (lambda t: (t / "bert.int8.onnx").unlink(), {}, "found none of"),
         (lambda t: (t / "vocab.txt").unlink(), {}, r"has no vocab\.txt"),
+        (lambda t: (t / "vocab.txt").write_text(""), {}, r"vocab\.txt is empty"),
         (lambda t: (t / "vocab.txt").write_text("[PAD]\nfox\n"), {}, r"has no \[UNK\]"),
         (lambda t: (t / "vocab.txt").write_text("x\n" * 99 + "\n".join(demo.TOKENS)), {}, "fails on a batch"),
         (lambda t: (t / "tokenizer.json").write_text('{"model": {"type": "BPE"}}'), {}, "no WordPiece"),

@@ -147,6 +147,19 @@ def test_it_starts_from_an_earlier_run(sets):
     assert raymill.train(again)["val_loss"] == pytest.approx(first["val_loss"])
 
 
+@pytest.mark.parametrize("start", ["first", "first/model", "checkpoint", "student.pt"])
+def test_a_run_that_began_with_other_weights_evaluates_as_it_ended(sets, start):
+    first = raymill.train(sets.config(sets.shards(), "first"))
+    torch.save(safetensors.torch.load_file(sets.folder / "first/model/model.safetensors"), sets.folder / "student.pt")
+    source = max((sets.folder / "first/checkpoints").iterdir()) if start == "checkpoint" else sets.folder / start
+    summary = raymill.train(sets.config(sets.folder / "data", model={"init_from": str(source)}))
+    assert summary["val_loss"] < 0.9 * first["val_loss"]
+    last = max((sets.folder / "run/checkpoints").iterdir())
+    assert raymill.evaluate(last)["val_loss"] == pytest.approx(rows(sets.folder / "run")[-1]["val_loss"])
+    shutil.rmtree(sets.folder / "first"), (sets.folder / "student.pt").unlink()
+    assert raymill.evaluate(sets.folder / "run")["val_loss"] == pytest.approx(summary["val_loss"])
+
+
 def resave(folder, **changes):
     arrays = dict(np.load(folder / "shard-00001.npz"))
     arrays |= {name: change(arrays.get(name)) for name, change in changes.items()}
@@ -247,6 +260,45 @@ def test_a_glob_takes_some_shards_and_a_folder_several_data_sets(sets):
     for path, count in (("all/first/shard-0000[01].npz", 40), ("all", 96)):
         corpus = corpus_of(sets.config(sets.folder / path))
         assert len(corpus.train) + len(corpus.val) == count
+
+
+@pytest.mark.parametrize(
+    ("val_path", "sizes"),
+    [("all/val", (48, 9)), ("link", (48, 9)), ("all/train/shard-00002.npz", (49, 8)), ("all/train/*-00002*", (49, 8))],
+)
+def test_validation_shards_inside_the_training_data_are_not_trained_on(sets, val_path, sizes):
+    (sets.folder / "all").mkdir()
+    sets.shards(name="all/train"), sets.shards(sets.rows(9, seed=1), "all/val")
+    (sets.folder / "link").symlink_to(sets.folder / "all/val")
+    corpus = corpus_of(sets.config(sets.folder / "all", data={"val_path": str(sets.folder / val_path)}))
+    train, val = (
+        {text.targets.tobytes() for text in part.read(np.arange(len(part)), 0)} for part in (corpus.train, corpus.val)
+    )
+    assert (len(corpus.train), len(corpus.val), train & val) == (*sizes, set())
+
+
+def test_validating_on_all_the_training_data_is_said(sets):
+    indexer, data = Indexer(str(sets.folder / "cache")), sets.shards()
+    corpus = load_recipe(sets.config(data, data={"val_path": str(data)})).index(indexer)
+    assert (len(corpus.train), len(corpus.val)) == (48, 48) and "are trained on" in indexer.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "lost", "message"),
+    [
+        ("all/first/shard-*.npz", "first/shard-00001.npz", rf"{SHARD} is missing"),
+        ("all/*/*.npz", "second/sample-000007.npz", r"sample-000007\.npz is missing"),
+        ("all/fir*", "first/shard-00001.npz", rf"{SHARD} is missing"),
+        ("all", "first/*.npz", r"first/shard-00000\.npz is missing"),
+    ],
+)
+def test_a_lost_file_is_noticed_under_a_glob_and_among_several_data_sets(sets, path, lost, message):
+    (sets.folder / "all").mkdir()
+    sets.shards(name="all/first"), sets.samples(name="all/second")
+    for file in list((sets.folder / "all").glob(lost)):
+        file.unlink()
+    with pytest.raises(InputError, match=message):
+        corpus_of(sets.config(sets.folder / path))
 
 
 def test_validation_data_needs_the_same_token_map(sets):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Generator, Sequence
 
 import pyarrow as pa
-import ray
+import ray.data  # now, as importing it resets the level of its log
 
 from raymill.cluster.resources import Placement
 from raymill.cluster.session import secrets_for_workers
@@ -21,12 +21,21 @@ class _Actor:
         self._make = make
         self._worker: Worker | None = None
 
-    def __call__(self, table: pa.Table) -> pa.Table:
+    def __call__(self, row: pa.Table) -> pa.Table:
+        table = pa.ipc.open_stream(row["table"][0].as_buffer()).read_all()
         try:
             self._worker = self._worker or self._make()
             return pa.table({"done": [self._worker(table)], "problem": [""]})
         except InputError as error:
             return pa.table({"done": [0], "problem": [str(error)]})
+
+
+def _as_row(table: pa.Table) -> pa.Table:
+    """Ray gives GPUs only to work with a fixed batch size, and a table must be neither cut nor joined to another."""
+    content = pa.BufferOutputStream()
+    with pa.ipc.new_stream(content, table.schema) as writer:
+        writer.write_table(table)
+    return pa.table({"table": pa.array([content.getvalue().to_pybytes()], pa.large_binary())})
 
 
 def map_in_actors(
@@ -37,10 +46,10 @@ def map_in_actors(
     A table whose actor is lost goes to another, so doing it twice must be harmless.
     """
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    dataset = ray.data.from_arrow(list(tables)).map_batches(
+    dataset = ray.data.from_arrow(list(map(_as_row, tables))).map_batches(
         _Actor,
         fn_constructor_args=(make,),
-        batch_size=None,
+        batch_size=1,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(size=min(workers, len(tables))),
         num_cpus=placement.cpus,

@@ -1,16 +1,19 @@
 """Finds a data set's files, checks them against its dataset.json, and indexes them."""
 
+import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from raymill import storage
-from raymill.data.files import DataFile
+from raymill.data.files import DataFile, with_suffix
 from raymill.data.index import Indexer, Task
 from raymill.data.spans import Spans
 from raymill.errors import InputError, blame
@@ -23,6 +26,23 @@ from raymill.recipes.distill.token_map import MAP, TokenMap
 STARTED, DESCRIPTION = "prepare.json", "dataset.json"
 FORMAT = 1
 _TASK_BYTES, _TASK_FILES = 64 << 20, 1024
+
+
+class Found(NamedTuple):
+    """What a config key names: npz files in their order, each with its number of rows if that is listed."""
+
+    key: str
+    location: str
+    files: list[tuple[DataFile, int | None]]
+    token_map: TokenMap
+
+    def without(self, other: "Found") -> list[tuple[DataFile, int | None]]:
+        taken = {_real(file) for file, _ in other.files}
+        return [(file, rows) for file, rows in self.files if _real(file) not in taken]
+
+
+def _real(file: DataFile) -> str:
+    return file.location if storage.is_remote(file.location) else os.path.realpath(file.location)
 
 
 class _Listed(BaseModel):
@@ -58,12 +78,13 @@ def _describe(folder: str, token_map: TokenMap) -> _Description:
 
 
 def _listed(
-    indexer: Indexer, folder: str, files: Sequence[DataFile], found: _Description, whole: bool
+    indexer: Indexer, folder: str, files: Sequence[DataFile], found: _Description, pattern: str
 ) -> list[tuple[DataFile, int | None]]:
-    """A folder's files in their order, each with its number of rows. Of a `whole` data set none may be missing."""
+    """A folder's files in their order, each with its number of rows. None that `pattern` means may be missing."""
     description, present = storage.join(folder, DESCRIPTION), {storage.name(file.location): file for file in files}
     if found.shards is None:
         rows: dict[str, int | None] = {name: 1 for name in present if name.lower().startswith("sample-")}
+        whole = pattern.removesuffix(".npz").rstrip("*") in ("", "sample", "sample-")
         if not rows or (whole and found.samples not in (None, len(rows))):
             counted = f"{description} has no `shards` and counts {found.samples} samples"
             indexer.reject([f"{counted}, but there are {len(rows)} sample-*.npz files{_first_gap(rows)}"])
@@ -71,7 +92,8 @@ def _listed(
         rows = {shard.file: shard.samples for shard in found.shards}
         if len(rows) < len(found.shards):
             raise InputError(f"{description} lists a shard twice")
-        missing = [storage.join(folder, name) for name in rows if whole and name not in present]
+        meant = (name for name in rows if fnmatchcase(name.lower(), pattern))
+        missing = [storage.join(folder, name) for name in meant if name not in present]
         indexer.reject([f"{location} is missing, and {description} lists it" for location in missing])
     if others := sorted(present.keys() - rows.keys()):
         indexer.notices.append(f"{len(others):,} npz files are not part of {description} and are left out: {others[0]}")
@@ -96,24 +118,33 @@ def _runs(listed: Sequence[tuple[DataFile, int | None]]) -> Iterator[list[Shard]
             run, size = [], 0
 
 
-def _find(indexer: Indexer, key: str, location: str) -> tuple[list[tuple[DataFile, int | None]], TokenMap]:
-    folders = defaultdict(list)
-    for file in indexer.find(key, location, (".npz",)):
-        folders[storage.parent(file.location)].append(file)
+def find(indexer: Indexer, key: str, location: str) -> Found:
+    """The data set at a location, some of its files, or several data sets that share a token map."""
+    is_folder, last = storage.is_folder(location), storage.name(location).lower()
+    # A data set that has lost all its shards still has its description.
+    found = indexer.find(key, location, (".npz", DESCRIPTION) if is_folder else (".npz",))
+    folders = defaultdict[str, list[DataFile]](list)
+    for file in found:
+        folder = storage.parent(file.location)
+        if file.name.lower().endswith(".npz") or storage.exists(storage.join(folder, MAP)):
+            folders[folder] += with_suffix([file], (".npz",))
+    if not folders:
+        raise InputError(f"{key}: {location} holds no .npz file")
     listed, token_map = [], None
     for folder, files in folders.items():
         with blame(key):
             own = TokenMap.read(folder)
             token_map = token_map or own
             token_map.check_same(own)
-            listed += _listed(indexer, folder, files, _describe(folder, own), not location.lower().endswith(".npz"))
+            names = (storage.name(file.location).lower() for file in files)
+            names_files = not is_folder and any(name == last or fnmatchcase(name, last) for name in names)
+            listed += _listed(indexer, folder, files, _describe(folder, own), last if names_files else "*")
     assert token_map is not None
-    return listed, token_map
+    return Found(key, location, listed, token_map)
 
 
-def index_texts(indexer: Indexer, key: str, location: str) -> tuple[Texts, TokenMap]:
-    """The data set at a location, some of its files, or several data sets that share a token map."""
-    listed, token_map = _find(indexer, key, location)
+def index_texts(indexer: Indexer, found: Found) -> Texts:
+    key, location, listed, token_map = found
 
     def tasks() -> list[Task]:
         return [partial(shards.scan, run, TokenMap(token_map.ids, None, token_map.location)) for run in _runs(listed)]
@@ -134,4 +165,4 @@ def index_texts(indexer: Indexer, key: str, location: str) -> tuple[Texts, Token
         lengths * widths * index["item_size"],
     )
     ids = Spans(index.written, index["part"], index["ids_offset"], lengths * 4)
-    return Texts(lengths, int(widths[0]), ids, index["ids_crc"], targets, index["crc"]), token_map
+    return Texts(lengths, int(widths[0]), ids, index["ids_crc"], targets, index["crc"])

@@ -135,7 +135,7 @@ class Build:
             with blame("--reuse-token-map"):
                 self.token_map = _reused_map(storage.resolve(options.reuse_token_map), self.wordpiece)
         # What the shards depend on. The token map is not among it, so it can be changed without the teacher.
-        weights = [replace(file, name="") for file in files.list_files(str(source.files()[0]))]
+        weights = [replace(file, name="") for path in source.weights() for file in files.list_files(str(path))]
         identity = {"format": FORMAT, "--teacher": files.fingerprint(weights), "--layer": options.layer}
         identity |= {"--shard-size": options.shard_size, "--teacher-dtype": options.teacher_dtype}
         _claim(self.output, identity | {"corpus or tokenisation": _digest(ids, self.lengths.astype(np.int64))})

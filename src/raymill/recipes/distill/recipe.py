@@ -14,7 +14,7 @@ from raymill.data.index import Indexer
 from raymill.engine.recipe import Batch, Goal, Recipe, Scores, Scoring
 from raymill.errors import InputError, blame
 from raymill.recipes.distill import export, weights
-from raymill.recipes.distill.dataset import index_texts
+from raymill.recipes.distill.dataset import Found, find, index_texts
 from raymill.recipes.distill.examples import Text, Texts, collate
 from raymill.recipes.distill.settings import Config
 from raymill.recipes.distill.student import Shape, Student
@@ -33,11 +33,17 @@ class Distill(Recipe[Config, Student]):
 
     def index(self, indexer: Indexer) -> Corpus:
         data, model = self.config.data, self.config.model
-        texts, token_map = index_texts(indexer, "data.path", data.path)
+        found = find(indexer, "data.path", data.path)
+        held_out = find(indexer, "data.val_path", data.val_path) if data.val_path else None
+        if held_out and (others := found.without(held_out)):
+            found = found._replace(files=others)
+        elif held_out and found.files:
+            indexer.notices.append("data.val_path takes in all of data.path, so the validation texts are trained on")
+        texts, token_map = index_texts(indexer, found), found.token_map
         train: Examples = texts
         val: Examples | None
-        if data.val_path:
-            val = _matching(indexer, "data.val_path", data.val_path, token_map, texts.width)
+        if held_out:
+            val = _matching(indexer, held_out, token_map, texts.width)
         else:  # by content, so that a repeated text is not on both sides
             train, val = split(texts, data.val_fraction, texts.ids_crc)
         positions = max(model.positions, *(int(part.lengths.max()) for part in (train, val) if part))
@@ -57,7 +63,7 @@ class Distill(Recipe[Config, Student]):
 
     def validation(self, indexer: Indexer, location: str) -> Examples:
         shape, token_map, _ = weights.read_assets(str(self.start))
-        texts = _matching(indexer, "--data", location, token_map, shape.width)
+        texts = _matching(indexer, find(indexer, "--data", location), token_map, shape.width)
         if (longest := texts.lengths.max()) > shape.positions:
             raise InputError(
                 f"--data: {location} has a row of {longest:,} tokens; the student takes {shape.positions:,}"
@@ -103,12 +109,12 @@ class Distill(Recipe[Config, Student]):
         return demo.write(folder)
 
 
-def _matching(indexer: Indexer, key: str, location: str, token_map: TokenMap, width: int) -> Texts:
-    texts, own = index_texts(indexer, key, location)
-    with blame(key):
-        token_map.check_same(own)
+def _matching(indexer: Indexer, found: Found, token_map: TokenMap, width: int) -> Texts:
+    texts = index_texts(indexer, found)
+    with blame(found.key):
+        token_map.check_same(found.token_map)
         if texts.width != width:
-            raise InputError(f"{location} has vectors of width {texts.width}, and the student's have {width}")
+            raise InputError(f"{found.location} has vectors of width {texts.width}, and the student's have {width}")
     return texts
 
 

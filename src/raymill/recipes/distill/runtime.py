@@ -21,7 +21,7 @@ def open_session(file: Path, threads: int = 1, device: str = "cpu") -> Any:
     on_gpu = device != "cpu" and _CUDA in onnxruntime.get_available_providers()
     session = onnxruntime.InferenceSession(file, options, [_CUDA] * on_gpu + ["CPUExecutionProvider"])
     if device == "cuda" and _CUDA not in session.get_providers():
-        raise InputError("--device is cuda, but onnxruntime cannot use a GPU here; it needs onnxruntime-gpu")
+        raise InputError("onnxruntime cannot use the GPU here; install onnxruntime-gpu, or give --device cpu")
     return session
 
 

@@ -1,5 +1,6 @@
 """The teacher: finding its files, and running it in onnxruntime or transformers."""
 
+import glob
 import os
 import tempfile
 from abc import ABC, abstractmethod
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from raymill import storage
-from raymill.errors import InputError, RaymillError
+from raymill.errors import InputError, RaymillError, blame
 from raymill.recipes.distill import runtime
 
 # In the order of preference, in a folder or on the hub.
@@ -95,6 +96,15 @@ class Source:
         if weights := next(filter(None, map(fetch, names)), None):
             return weights, fetch
         raise InputError(f"--teacher: found none of {', '.join(names)} in a folder or hub model named {self.name}")
+
+    def weights(self) -> list[Path]:
+        """With the files that hold its tensors: an index, or a graph without them, is alike for many teachers."""
+        first, fetch = self.files()
+        if first.suffix != ".json":
+            return [first, *sorted(first.parent.glob(f"{glob.escape(first.name)}[._]data"))]
+        with blame(f"--teacher: {first} is damaged", AttributeError, KeyError, TypeError):
+            names = sorted(set(storage.read_json(str(first))["weight_map"].values()))
+            return [first, *filter(None, map(fetch, names))]
 
     def open(self, device: str, threads: int) -> "Teacher":
         weights, _ = self.files()

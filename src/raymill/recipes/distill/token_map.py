@@ -16,10 +16,16 @@ UNK = 1
 
 
 def read_vocab(location: str) -> list[str]:
-    """A token a line. Only a line feed ends one, as other line separators are tokens in some vocabularies."""
+    """A line's number is its token's id, so only blank lines at the end are dropped.
+
+    Unicode's other line separators are tokens in some vocabularies.
+    """
     content = storage.read_bytes(location)
     with blame(f"{location}: not UTF-8", UnicodeDecodeError):
-        return [line.rstrip("\r \t") for line in content.decode("utf-8-sig").rstrip("\r\n").split("\n")]
+        text = content.decode("utf-8-sig").rstrip("\r\n \t")
+    if not text:
+        raise InputError(f"{location} is empty")
+    return [line.rstrip("\r \t") for line in text.split("\n" if "\n" in text else "\r")]
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from raymill.recipes.distill.token_map import SPECIAL, VOCAB, read_vocab
 
 CONTINUATION = "##"
 _ROLES = ("pad_token", "unk_token", "cls_token", "sep_token")
+_MATCHING = ("single_word", "lstrip", "rstrip", "normalized")
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,20 @@ class WordPiece:
     tokens: list[str]
     special: list[int]  # the ids that stand for the student's first four
     normalisation: Normalisation
+    added: list[tokenizers.AddedToken]  # words that were added to the vocabulary, which are matched before the rest
 
     @classmethod
     def read(cls, name: str, fetch: Fetch) -> "WordPiece":
         files = [fetch(file) for file in ("tokenizer.json", "tokenizer_config.json")]
         backend, config = (storage.read_json(str(file)) if file else dict[str, Any]() for file in files)
         with blame(f"--teacher: the tokenizer of {name} is damaged", AttributeError, KeyError, TypeError, ValueError):
-            tokens = _listed_tokens(backend["model"]) if backend else None
-            normalisation = _normalisation(backend.get("normalizer") or {}, config) if any(files) else VOSK
+            tokens = _listed_tokens(backend) if backend else None
+            added = [
+                tokenizers.AddedToken(item["content"], **{key: item[key] for key in _MATCHING if key in item})
+                for item in backend.get("added_tokens") or ()
+                if not item.get("special")
+            ]
+            normalisation = _normalisation(_bert_settings(backend), config) if any(files) else VOSK
             named = [config.get(role) or default for role, default in zip(_ROLES, SPECIAL, strict=True)]
             names = [item if isinstance(item, str) else item["content"] for item in named]
         if backend and tokens is None:
@@ -67,7 +74,7 @@ class WordPiece:
         ids = {token: number for number, token in enumerate(tokens)}
         if missing := [token for token in names if token not in ids]:
             raise InputError(f"--teacher: the vocabulary of {name} has no {missing[0]}")
-        return cls(tokens, [ids[token] for token in names], normalisation)
+        return cls(tokens, [ids[token] for token in names], normalisation, added)
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         """It adds no special tokens, and reads none: `[SEP]` in a text is text."""
@@ -76,17 +83,29 @@ class WordPiece:
         bert = normalizers.BertNormalizer(True, wanted.split_chinese, wanted.strip_accents, wanted.lowercase)
         backend.normalizer = normalizers.Sequence([*(normalizers.Replace(*pair) for pair in wanted.replacements), bert])
         backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        backend.add_tokens(self.added)
         return backend
 
 
-def _listed_tokens(model: dict[str, Any]) -> list[str] | None:
+def _listed_tokens(backend: dict[str, Any]) -> list[str] | None:
+    model = backend["model"]
     # Old files leave out the type.
     if model.get("type", "WordPiece") != "WordPiece" or model.get("continuing_subword_prefix") != CONTINUATION:
         return None
     by_id = {number: token for token, number in model["vocab"].items()}
+    by_id |= {item["id"]: item["content"] for item in backend.get("added_tokens") or ()}
     if max(by_id) >= 2 * len(by_id):
         raise ValueError(f"it has {len(by_id):,} tokens and the id {max(by_id):,}")
     return [by_id.get(number, f"[unused id {number}]") for number in range(max(by_id) + 1)]
+
+
+def _bert_settings(backend: dict[str, Any]) -> dict[str, Any]:
+    """The normaliser of a tokenizer.json as BERT's would say it. It may also be a list of steps, or none."""
+    normalizer = backend.get("normalizer") or {}
+    steps = {step.get("type", "BertNormalizer"): step for step in normalizer.get("normalizers", [normalizer]) if step}
+    if not backend or "BertNormalizer" in steps:
+        return dict(steps.get("BertNormalizer", {}))
+    return {"lowercase": "Lowercase" in steps, "strip_accents": "StripAccents" in steps, "handle_chinese_chars": False}
 
 
 def _normalisation(normalizer: dict[str, Any], config: dict[str, Any]) -> Normalisation:
