@@ -14,7 +14,7 @@ auth:
 
 available_node_types:
   head:
-    resources: {CPU: 0}  # it drives runs and does no work, so that workers and indexing wait for the GPU nodes
+    resources: {CPU: 0}  # it drives runs, and takes no worker
     node_config:
       InstanceType: m7i.2xlarge
       ImageId: REPLACE_ME  # Ubuntu with NVIDIA's driver and Python 3.11
@@ -41,7 +41,7 @@ file_mounts:
 
 setup_commands:
   - python3.11 -m venv ~/venv
-  - ~/venv/bin/pip install -c ~/raymill/constraints.txt ~/raymill boto3
+  - ~/venv/bin/pip install -c ~/raymill/constraints.txt "$HOME/raymill[audio,onnx,optuna]" boto3
   - grep -q venv/bin ~/.bashrc || echo 'export PATH=$HOME/venv/bin:$PATH RAY_AUTH_MODE=token' >> ~/.bashrc
 
 head_start_ray_commands:

@@ -49,6 +49,7 @@ def test_a_file_as_people_save_it(content, tmp_path):
         ("recipe=multipak", "did you mean multipack"),
         ("scale.workers=2", r"scale.workers \(2\) is more than train.batch_size \(1\)"),
         ("output=s3://key:secret@bucket/run", "^output: a URI must not hold a password[^@]*$"),
+        ("output=s3://bucket/run?region=eu", "cannot have options"),
         ("train", "is not key=value"),
     ],
 )
@@ -88,3 +89,10 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text):
             assert isinstance(read_values(*arguments), dict)
         except InputError as error:
             assert str(error)
+
+
+@pytest.mark.parametrize("name", ["007", "2027_01_04", "2027-01-04", "12"])
+def test_a_path_of_digits_stays_as_typed(name, tmp_path):
+    config = load(tmp_path, CLEAN.replace("corpus", name), f"output={name}", "train.max_steps=10_000")
+    assert config.output == config.data.path and config.output.endswith(f"/{name}")
+    assert config.train.max_steps == 10_000

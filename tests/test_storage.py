@@ -27,3 +27,12 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path):
         file.write(b"new")
         raise KeyboardInterrupt
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"old"}
+
+
+def test_a_local_copy_follows_the_store_and_streams_read_it(tmp_path):
+    with mock.patch.object(storage, "_remote_root", lambda _: (fs.LocalFileSystem(), str(tmp_path))):
+        for content in (b"old", b"newer"):
+            storage.write_bytes("s3://bucket/a", content)
+            assert (storage.local_folder("s3://bucket") / "a").read_bytes() == content
+        with storage.open_input("s3://bucket/a") as file:
+            assert (file.size(), file.read(2), file.read(), file.read_at(9, 3)) == (5, b"ne", b"wer", b"er")

@@ -72,7 +72,7 @@ def trainer_per_trial(setting: Setting) -> Iterator[Sample]:
         began, base = time.perf_counter(), short_trial(setting)
         base["data"]["cache"] = f"{base['output']}/cache"
         with connect() as session:
-            (node,), cuda = possible_nodes(), setting.device == "cuda"
+            (node,), cuda = possible_nodes(session), setting.device == "cuda"
 
             def trial(
                 point: dict[str, float],

@@ -1,6 +1,7 @@
 """Files by location: an absolute path, or a URI that one of pyarrow's file systems serves."""
 
 import atexit
+import io
 import json
 import os
 import re
@@ -45,6 +46,8 @@ def resolve(location: str | os.PathLike[str]) -> str:
     if uri := _URI.match(text):
         if "@" in uri[1] and ":" in uri[1].partition("://")[2].partition("@")[0]:
             raise InputError("a URI must not hold a password, as the run stores it; use environment variables")
+        if re.search(r"\?\w+=", text):
+            raise InputError("a URI cannot have options; use environment variables, such as AWS_ENDPOINT_URL")
         return text.rstrip("/")
     return os.path.abspath(os.path.expanduser(text))
 
@@ -126,8 +129,31 @@ def list_files(folder: str, recursive: bool = True) -> list[FileInfo]:
     ]
 
 
+class _Retrying(io.RawIOBase):
+    def __init__(self, location: str, file: pa.NativeFile) -> None:
+        self._location, self._file, self._at, self._size = location, file, 0, file.size()
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        size = self._size - self._at if size < 0 else min(size, self._size - self._at)
+        content = _retried(self._location, lambda: self._file.read_at(size, self._at)) if size > 0 else b""
+        self._at += len(content)
+        return content
+
+
 def open_input(location: str) -> pa.NativeFile:
     """A seekable, unbuffered binary file."""
+    file = _open(location)
+    return pa.PythonFile(_Retrying(location, file), "r") if is_remote(location) else file
+
+
+def _open(location: str) -> pa.NativeFile:
     system, path = _locate(location)
     with blame(f"{location}: cannot be read", OSError):
         return _retried(location, lambda: system.open_input_file(path))
@@ -135,7 +161,7 @@ def open_input(location: str) -> pa.NativeFile:
 
 def read_ranges(location: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """The bytes at each (offset, size). A range past the end comes back short."""
-    with open_input(location) as file, blame(f"{location}: cannot be read", OSError):
+    with _open(location) as file, blame(f"{location}: cannot be read", OSError):
         end = file.size()
 
         def read(span: tuple[int, int]) -> bytes:
@@ -193,7 +219,7 @@ def write_json(location: str, value: Any) -> None:
 def delete(location: str) -> None:
     system, path = _locate(location)
     with suppress(FileNotFoundError):
-        (system.delete_dir if is_folder(location) else system.delete_file)(path)
+        _retried(location, lambda: (system.delete_dir if is_folder(location) else system.delete_file)(path))
 
 
 def copy_folder(source: str, target: str) -> None:
@@ -225,11 +251,13 @@ def open_folder(location: str) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-@cache
 def local_folder(location: str) -> Path:
     """The folder itself, or a copy that lasts as long as this process, for libraries that need a path."""
-    if not is_remote(location):
-        return Path(location)
+    return _downloaded(location, tuple(list_files(location))) if is_remote(location) else Path(location)
+
+
+@cache
+def _downloaded(location: str, listing: tuple[FileInfo, ...]) -> Path:
     copy = tempfile.mkdtemp(prefix="raymill-")
     atexit.register(shutil.rmtree, copy, ignore_errors=True)
     copy_folder(location, copy)

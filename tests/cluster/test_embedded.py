@@ -71,13 +71,14 @@ def test_a_whole_run_names_no_address_but_loopback(tmp_path):
     assert not any(run.token.encode() in path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
 
 
-def test_ctrl_c_saves_and_leaves_no_process(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_group_saves_and_leaves_no_process(number, tmp_path):
     run = Run(tmp_path, "model.pause=0.2", "train.epochs=1000", "train.checkpoint_every=10000")
     run.watch(until=lambda: logged_steps(tmp_path / "run") > 1)
     listeners = [
         link.laddr.ip for member in run.alive() for link in member.net_connections() if link.status == "LISTEN"
     ]
-    os.killpg(run.process.pid, signal.SIGINT)  # as a terminal does
+    os.killpg(run.process.pid, number)  # as a terminal and `timeout` do
     code, log = run.end()
     assert listeners and all(map(is_loopback, listeners))
     step = len(rows(tmp_path / "run"))

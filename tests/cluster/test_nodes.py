@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -120,6 +122,16 @@ def test_a_folder_that_a_node_cannot_see_is_refused(cluster, tmp_path):
     ):
         raymill.train(values(tmp_path, "run"))
     assert not logged_steps(tmp_path / "run")
+
+
+def test_nodes_that_are_yet_to_be_launched_count(cluster):
+    launcher = Path(shutil.copy(Path(__file__).parents[2] / "cluster.yaml", Path.home() / "ray_bootstrap_config.yaml"))
+    try:
+        assert resources.place(Scale(workers=32), Session()).gpus == 1
+        with pytest.raises(raymill.InputError, match="can launch only 32"):
+            resources.place(Scale(workers=33), Session())
+    finally:
+        launcher.write_text("{}")
 
 
 def test_device_auto_goes_by_the_nodes_and_not_by_the_head(cluster):

@@ -46,6 +46,13 @@ def test_multipack_gives_one_curve_on_any_layout(tmp_path):
         assert all(np.allclose(ours[key], theirs[key], atol=1e-3) for key in theirs)
 
 
+def test_an_adapter_under_fsdp(tmp_path):
+    base, data = tiny.pretrained(tmp_path / "base"), tiny.speech_corpus(tmp_path / "data")
+    for name, layout in {"local": [LOCAL], "fsdp": ["scale.workers=2", "scale.strategy=fsdp"]}.items():
+        raymill.train(tiny.config(data, tmp_path / name, f"model.name={base}", "model.lora={dropout: 0}", *layout))
+    assert_same_curve(tmp_path / "fsdp", tmp_path / "local")
+
+
 def test_a_run_moves_between_layouts_and_saves_at_a_bad_record(tmp_path):
     raymill.train(values(tmp_path, "unbroken", LOCAL))
     config = values(tmp_path, "run")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -73,6 +74,22 @@ class TestOnOneRay:
             raymill.sweep(values(tmp_path, "train.epochs=5"))
         with pytest.raises(raymill.InputError, match=r"another sweep\.space"):
             raymill.sweep(values(tmp_path, space={"train.lr": [1, 2]}))
+        shutil.rmtree(root / "trials" / summary["best_trial"] / "model")
+        assert raymill.sweep(values(tmp_path)) == summary
+        shutil.rmtree(root / "trials/0001")
+        with pytest.raises(raymill.InputError, match="0001 was removed"):
+            raymill.sweep(values(tmp_path))
+        assert len(list(root.glob("trials/*"))) == 7
+        assert raymill.evaluate(root)["val_loss"] == pytest.approx(summary["val_loss"])
+
+    def test_a_metric_that_no_trial_gives_ends_the_sweep_and_may_be_corrected(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///relative.db")
+        with pytest.raises(raymill.InputError, match="give no val_los, only val_loss"):
+            raymill.sweep(values(tmp_path, metric="val_los", mode="min", concurrency=1))
+        assert len(table(tmp_path)) == 1
+        assert raymill.sweep(values(tmp_path, "log.trackers=mlflow", trials=1))["trials"] == {"finished": 1}
+        assert (tmp_path / "relative.db").exists()
 
     def test_failures_are_recorded_and_the_sweep_goes_on(self, tmp_path):
         space = {"model.fault": ["bug", "memory", "death", "nan", "=1+1"]}
@@ -93,7 +110,7 @@ class TestOnOneRay:
             assert_same_curve(tmp_path / "sweep" / trial, tmp_path / "one" / trial)
 
     def test_a_time_budget_saves_the_running_trials(self, tmp_path):
-        config = values(tmp_path, "model.pause=0.1", "train.epochs=1000", time_budget=20, concurrency=1)
+        config = values(tmp_path, "model.pause=0.1", "train.epochs=1000", time_budget=15, concurrency=1)
         with pytest.raises(Interrupted, match="time_budget ran out"):
             raymill.sweep(config)
         (trial,) = table(tmp_path)

@@ -87,11 +87,11 @@ def test_a_linear_schedule_is_transformers():
 
 
 def test_the_arithmetic_behind_mfu(tmp_path):
-    job, _ = index(load_recipe(tiny.config(tiny.text_corpus(tmp_path / "a.jsonl"), "unused")), str(tmp_path))
+    job, _ = index(load_recipe(tiny.config(tiny.text_corpus(tmp_path / "a.jsonl"), "unused")), str(tmp_path / "cache"))
     learner = Learner(job.recipe, Path(job.corpus.assets), Team(torch.device("cpu")))
     weights = sum(weight.numel() for weight in learner.model.parameters())
     assert 3 * weights < flops_per_token(job, learner) < 7 * weights  # 6, less what has no label
-    job, _ = index(load_recipe(values(tmp_path, "run")), str(tmp_path))
+    job, _ = index(load_recipe(values(tmp_path, "run")), str(tmp_path / "cache"))
     learner = Learner(job.recipe, tmp_path, Team(torch.device("cpu")))
     assert flops_per_token(job, learner) == 6 * (2 * 15 + 2 * 15 * 15)
 

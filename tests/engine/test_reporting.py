@@ -106,8 +106,8 @@ def test_a_missing_extra_gives_the_command(tmp_path):
 
 def test_a_tracker_that_fails_does_not_end_the_run(tmp_path, capsys):
     broken = mock.MagicMock(
-        __enter__=lambda _: mock.Mock(side_effect=ConnectionError("down")), __exit__=lambda *_: None
+        __enter__=lambda _: mock.Mock(side_effect=ConnectionError("down")), __exit__=mock.Mock(side_effect=OSError)
     )
     with mock.patch.dict(trackers._TRACKERS, tensorboard=lambda *_: broken):
         assert raymill.train(values(tmp_path, "run", "log.trackers=tensorboard"))["steps"] == 15
-    assert capsys.readouterr().err.count("tensorboard has failed") == 1
+    assert capsys.readouterr().err.count("tensorboard has failed") == 2  # in the run, and as it closes

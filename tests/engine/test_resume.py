@@ -163,3 +163,19 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     with pytest.raises(InputError, match="needs a newer raymill"):
         raymill.train(config)
     assert manifest.exists()
+
+
+def test_an_old_damaged_checkpoint_and_a_users_folder_are_no_obstacle(unbroken, tmp_path):
+    (mine := tmp_path / "run/start").mkdir(parents=True)
+    (stop_at_bad_record(config := values(tmp_path, "run")) / "step-00000001/manifest-0.json").write_text("")
+    assert_ends_as(unbroken, config, "train.keep_checkpoints=10")
+    assert mine.exists()
+
+
+def test_a_checkpoints_export_outlives_it_and_eval_notices_other_data(tmp_path):
+    exported = raymill.export(stop_at_bad_record(config := values(tmp_path, "run")) / "step-00000001")
+    raymill.train(config)
+    assert exported == str(tmp_path / "run/export-1") and Path(exported, "model.safetensors").exists()
+    regression.write_points(tmp_path / "points.json", 45)
+    with pytest.raises(InputError, match="has changed since the run"):
+        raymill.evaluate(tmp_path / "run")

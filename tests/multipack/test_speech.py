@@ -97,6 +97,7 @@ BAD = {
     "missing": ({"a/2.pt": "x"}, [GOOD], r"parquet: row 1: a/2.pt is in none of"),
     "null": ({"a/1.pt": None}, [GOOD], r"parquet: row 1: `sentence` is null"),
     "ambiguous": ({"c/1.pt": "x"}, [GOOD, {"b/1.pt": codes(1)}], r"ambiguous.*a/1.pt.*b/1.pt"),
+    "another's": ({"b/1.pt": "y", "a/1.pt": "x"}, [GOOD], r"row 1: b/1.pt matches only .*belongs to .*row 2"),
     "twice": ({"a/1.pt": "x"}, [GOOD, GOOD], r"ambiguous"),
     "too high": ({"1.pt": "x"}, [{"1.pt": codes(1, VOCAB)}], r"0.zip: 1.pt: the code 64 is outside 0 to 63"),
     "negative": ({"1.pt": "x"}, [{"1.pt": codes(-1)}], r"the code -1"),
@@ -128,6 +129,25 @@ def test_a_damaged_zip(damage, message, tmp_path):
     archive.write_bytes(damage(archive.read_bytes()))
     with pytest.raises(raymill.InputError, match=f"en_us-train-0.zip.*{message}"):
         raymill.train(tiny.config(corpus, tmp_path / "run"))
+
+
+def test_a_copy_of_a_table_does_not_double_the_data(base, tmp_path):
+    corpus = write(tmp_path, {"a/1.pt": "x"}, GOOD)
+    shutil.copy(corpus / "data/en_us-train.parquet", corpus / "data/en_us-train (1).parquet")
+    with pytest.raises(raymill.InputError, match=r"belongs to .*\(1\).parquet"):
+        indexed(corpus, base)
+
+
+def test_an_adapters_run_does_not_resume_on_other_weights_or_columns(tmp_path):
+    base, corpus = tiny.pretrained(tmp_path / "base"), tiny.speech_corpus(tmp_path / "corpus")
+    config = tiny.config(corpus, tmp_path / "run", f"model.name={base}", "model.lora={r: 2}")
+    raymill.train(config, ["train.max_steps=1"])
+    with pytest.raises(raymill.InputError, match=r"data\.path_column was"):
+        raymill.train(config, ["data.path_column=other"])
+    weights = safetensors.torch.load_file(base / "model.safetensors")
+    safetensors.torch.save_file({name: weight + 1 for name, weight in weights.items()}, base / "model.safetensors")
+    with pytest.raises(raymill.InputError, match="from another model"):
+        raymill.train(config)
 
 
 def test_locales_and_skipping_bad_records(base, tmp_path):

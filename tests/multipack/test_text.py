@@ -108,3 +108,14 @@ def test_a_bad_model_is_named(override, message, tmp_path):
     values = tiny.config(tiny.text_corpus(tmp_path / "data.jsonl"), tmp_path / "run", "model.overrides={}", override)
     with pytest.raises(raymill.InputError, match=message):
         raymill.train(values)
+
+
+@pytest.mark.parametrize("val_path, held_out", [("null", 10), ("data/test.jsonl", 7), ("data", 10)])
+def test_validation_and_test_files_are_not_trained_on(val_path, held_out, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    for name, count in (("train.jsonl", 40), ("validation.jsonl", 10), ("test.jsonl", 7), ("more.json", 1)):
+        tiny.text_corpus(tmp_path / "data" / name, count)
+    job, indexer = index(load_recipe(tiny.config("data", "run", f"data.val_path={val_path}")), str(tmp_path / "cache"))
+    assert (len(job.corpus.train), len(job.corpus.val)) == (40, held_out)
+    assert any("not read" in notice and "more.json" in notice for notice in indexer.notices)

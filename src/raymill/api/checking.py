@@ -1,6 +1,7 @@
 """`raymill check`: all that a run would do up to its first steps, with nothing written to its folder."""
 
 import datetime
+import math
 import resource
 import statistics
 import sys
@@ -27,7 +28,8 @@ from raymill.engine.learner import Learner
 from raymill.engine.recipe import Recipe
 from raymill.engine.run_folder import RunFolder
 from raymill.engine.team import Team
-from raymill.errors import InputError
+from raymill.errors import Diverged, InputError
+from raymill.reporting import trackers
 
 _TIMED_SECONDS, _TIMED_STEPS = 2.0, 30
 _SHOWN_CHARACTERS = 1200
@@ -37,7 +39,8 @@ def _timed(learner: Learner, step: Step | InputError) -> tuple[float, float]:
     if isinstance(step, InputError):
         raise step
     began = time.perf_counter()
-    loss = learner.step(step, 0.0)[0].item()
+    if not math.isfinite(loss := learner.step(step, 0.0)[0].item()):
+        raise Diverged("the loss is not finite before any training; check the data and train.precision")
     return time.perf_counter() - began, loss
 
 
@@ -50,6 +53,9 @@ def _peak_bytes(device: torch.device) -> int:
 def _steps(job: Job) -> Iterator[str]:
     """One worker's share, in this process."""
     examples, scale = job.corpus.train, job.config.scale
+    if scale.strategy == "fsdp" and scale.workers > 1:
+        yield "no step is tried: under FSDP the model need not fit one device"
+        return
     device = hardware.local_device(scale.device if torch.cuda.is_available() else "cpu")
     learner = Learner(job.recipe, storage.local_folder(job.corpus.assets), Team(device))
     counts = [sum(map(torch.numel, weights)) for weights in (learner.model.parameters(), learner.weights.values())]
@@ -97,8 +103,9 @@ def _lenient(recipe: Recipe[Any, Any]) -> Recipe[Any, Any]:
 
 def check(config: Source, overrides: Sequence[str] = ()) -> Iterator[str]:
     """Lines for the user, as they become known. Bad records raise an `InputError` after all have been listed."""
-    is_sweep = "sweep" in read_values(config)
+    is_sweep = "sweep" in read_values(config, overrides)
     recipe = read_sweep(config, overrides)[0].recipe if is_sweep else load_recipe(config, overrides)
+    trackers.check_installed(recipe.config)
     RunFolder(recipe.config.output).check_free_or_run(is_sweep)
     with ExitStack() as stack:
         mapper = mapper_for(recipe.config, stack)

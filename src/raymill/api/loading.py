@@ -43,9 +43,9 @@ def locate(location: str) -> tuple[RunFolder | None, Checkpoint | str]:
     if not storage.exists(location):
         raise InputError(f"{location} does not exist")
     if (run := _run_at(location)) and run.read_summary().get("sweep"):
-        if not (best := run.read_summary().get("best_trial")):
+        if not storage.exists(run.model):
             raise InputError(f"{location} has no best trial yet")
-        return locate(run / f"trials/{best}")
+        return run, run.model
     if run:
         if run.read_summary().get("status") in run_folder.FINISHED and storage.exists(run.model):
             return run, run.model
@@ -56,8 +56,11 @@ def locate(location: str) -> tuple[RunFolder | None, Checkpoint | str]:
         if run := _run_at(storage.parent(storage.parent(location))):
             return run, checkpoint
         raise InputError(f"{location}: a checkpoint can be opened only inside its run folder")
-    run = _run_at(storage.parent(location)) if storage.name(location) == "model" else None
-    return locate(run.location) if run and run.read_summary().get("sweep") else (run, location)
+    return _run_at(storage.parent(location)) if storage.name(location) == "model" else None, location
+
+
+def open_run_of(location: str) -> RunFolder:
+    return locate(location)[0] or open_run(location)
 
 
 def _save_checkpoint(run: RunFolder, checkpoint: Checkpoint, folder: Path) -> None:
@@ -69,7 +72,7 @@ def with_start(recipe: Recipe[Any, Any], run: RunFolder) -> Recipe[Any, Any]:
     """Resolves `model.init_from`. A checkpoint becomes a model in this run's folder, since its own run may prune it."""
     if (location := recipe.config.model.init_from) is None:
         return recipe
-    own_copy = run / "start"
+    own_copy = run.start
     with blame("model.init_from"):
         if run.location in (location, storage.parent(location), storage.parent(storage.parent(location))):
             raise InputError("is this run's own output; choose another `output`")
@@ -89,7 +92,7 @@ def open_model(location: str, overrides: Sequence[str]) -> Iterator[Recipe[Any, 
     """A recipe whose `start` is the trained model at a run, its `model/` or one of its checkpoints."""
     run, weights = locate(location)
     run = run or open_run(location)
-    recipe = load_recipe(run.config, overrides)
+    recipe = load_recipe(run / "best.yaml" if run.read_summary().get("sweep") else run.config, overrides)
     if isinstance(weights, str):
         yield type(recipe)(recipe.config, weights)
         return

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from raymill import storage
-from raymill.api.loading import open_model
+from raymill.api.loading import open_model, open_run_of
 from raymill.data.index import Indexer
 from raymill.engine import evaluation, hardware, memory
+from raymill.engine.checkpoints import Checkpoint
+from raymill.engine.display import plain_console
 from raymill.engine.learner import Runner
 from raymill.engine.recipe import Recipe
 from raymill.engine.team import Team
@@ -28,16 +30,25 @@ def _runner(recipe: Recipe[Any, Any], overrides: Sequence[str]) -> Runner:
 
 def evaluate(run: Location, overrides: Sequence[str] = (), *, data: Location | None = None) -> dict[str, float]:
     """The validation metrics of a run or checkpoint, on its own validation data or on all of `data`."""
-    with open_model(storage.resolve(run), overrides) as recipe, tempfile.TemporaryDirectory() as scratch:
+    location = storage.resolve(run)
+    with open_model(location, overrides) as recipe, tempfile.TemporaryDirectory() as scratch:
         settings = recipe.config.data
         indexer = Indexer(settings.cache or scratch, skip_bad=settings.skip_bad)
         if data is not None:
             examples = recipe.validation(indexer, storage.resolve(data))
         else:
             examples = recipe.validation(indexer, settings.val_path) if settings.val_path else recipe.index(indexer).val
+            trained_on = open_run_of(location).data_fingerprint()
+            if not settings.val_path and trained_on.partition("-")[0] != indexer.fingerprint:
+                raise InputError(
+                    f"data.path: {settings.path} has changed since the run, so its split would take in examples that "
+                    "were trained on; name validation data with --data"
+                )
             examples = examples and examples.sample(settings.max_val_examples)
         if not examples:
             raise InputError("there are no validation examples; name some with --data")
+        for notice in indexer.notices:
+            plain_console().print(notice)
         runner = _runner(recipe, overrides)
         scoring = recipe.scoring(storage.local_folder(recipe.start))
         return evaluation.evaluate(runner, examples, memory.micro_batch_size(runner, examples), scoring).metrics
@@ -56,7 +67,10 @@ def generate(
 def export(run: Location, output: Location | None = None, overrides: Sequence[str] = ()) -> str:
     """Writes a run's model in the form in which it is deployed, by default to `export/` in the run. Returns where."""
     source = storage.resolve(run)
-    target = storage.join(source, "export") if output is None else storage.resolve(output)
+    # Never inside a checkpoint, which would be pruned, nor inside `model/`.
+    checkpoint = Checkpoint.at(source)
+    default = open_run_of(source) / f"export{f'-{checkpoint.step}' if checkpoint else ''}"
+    target = default if output is None else storage.resolve(output)
     if output is not None and storage.exists(target) and (not storage.is_folder(target) or storage.list_names(target)):
         raise InputError(f"--output: {target} exists and is not an empty folder")
     with open_model(source, overrides) as recipe, storage.open_folder(target) as folder:

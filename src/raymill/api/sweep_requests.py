@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from raymill import storage
 from raymill.api.loading import load_recipe
 from raymill.config.loading import Source, flatten, read_values, set_key, validate
 from raymill.config.sweep import Sweep, WithSweep
@@ -17,7 +18,6 @@ from raymill.search.space import Point, Space, probes
 
 # A value may be wrong only beside some others, so it is tried in this many points before it is refused.
 _ATTEMPTS = 12
-_VALIDATION_KEYS = ("data.val_path", "data.val_fraction", "data.max_val_examples")
 _MAY_CHANGE = {"trials", "time_budget", "gpus", "concurrency"}
 
 
@@ -40,9 +40,9 @@ def _read(source: Source, overrides: Sequence[str]) -> Request:
     values = read_values(source, [override for override in overrides if override not in spans])
     for override in spans:  # the rest of such a key is one name, dots and all
         name, _, text = override.removeprefix("sweep.space.").partition("=")
-        space = (values.get("sweep") or {}).get("space") or {}
-        space = {key: span for key, span in (space | {name: read_values({}, [f"span={text}"])["span"]}).items() if span}
-        set_key(values, "sweep.space", space)
+        set_key(values, "sweep.space.", None)  # makes the sections, or says what is in their way
+        space = values["sweep"]["space"] | {name: read_values({}, [f"range={text}"])["range"]}
+        values["sweep"]["space"] = {key: span for key, span in space.items() if span is not None}
     section = {"sweep": values.pop("sweep")} if "sweep" in values else {}
     return Request(values, load_recipe(values), validate(WithSweep, section).sweep)
 
@@ -59,8 +59,10 @@ def _mode(request: Request) -> str:
             or key == "data.cache"
         ):
             raise InputError(f"sweep.space.{key}: cannot be swept, as it is no choice about how the model is trained")
-        if key in _VALIDATION_KEYS or (key == "data.path" and not request.recipe.config.data.val_path):
-            raise InputError(f"sweep.space.{key}: the trials would be validated on different data; fix data.val_path")
+        if inner := next((other for other in sweep.space if other.startswith(f"{key}.")), None):
+            raise InputError(f"sweep.space: {key} holds {inner}; sweep one of them, with whole sections as choices")
+        if key in request.recipe.validation_keys or (key == "data.path" and not request.recipe.config.data.val_path):
+            raise InputError(f"sweep.space.{key}: the trials would be validated on different data")
     if not (goal := goals.get(sweep.metric)):
         if not sweep.mode or not sweep.metric.startswith("val_"):
             raise InputError(
@@ -96,8 +98,13 @@ def check_same_sweep(request: Request, root: RunFolder) -> None:
     stored = read_values(root.config)
     before = validate(WithSweep, {"sweep": stored.pop("sweep")}).sweep
     root.check_same_config(stored, request.recipe.config, may_lengthen=False)
+    now = flatten(request.recipe.config.model_dump(mode="json"))
+    if any(now.get(key) != was for key, was in flatten(stored).items() if key.startswith("generate.")):
+        raise InputError(f"{root.location} holds a sweep whose trials were scored under other `generate` keys")
+    # Until a trial is judged at a rung, the metric has decided nothing.
+    free = _MAY_CHANGE if storage.exists(root / "rungs") else {*_MAY_CHANGE, "metric", "mode"}
     for name, value in request.sweep:
-        if name not in _MAY_CHANGE and value != getattr(before, name):
+        if name not in free and repr(value) != repr(getattr(before, name)):  # the order of the space counts
             raise InputError(f"{root.location} holds a sweep with another sweep.{name}; choose another `output`")
 
 

@@ -1,5 +1,6 @@
 """`raymill sweep`: check the space, hand the trials to Ray Tune, and deliver the best."""
 
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -13,8 +14,8 @@ from raymill.api.training import describe, index, mapper_for, recording_failure
 from raymill.config.loading import Source, to_yaml
 from raymill.data.index import Mapper
 from raymill.engine import delivery, ownership
-from raymill.engine.run_folder import RunFolder
-from raymill.engine.rungs import Rungs
+from raymill.engine.run_folder import FINISHED, RunFolder
+from raymill.engine.rungs import Rungs, missing_metric
 from raymill.engine.signals import stop_requests
 from raymill.errors import InputError, Interrupted, RaymillError
 from raymill.reporting import trackers
@@ -35,7 +36,9 @@ class _Driver:
         self._fingerprints: dict[str, str] = {}
         # A failure may have had a cause that is now mended.
         self._unfinished = [trial for trial in folder.trials if not trial.ended or trial.status == "failed"]
+        self._said: set[str] = set()
         self.venue: Venue | None = None
+        self.fatal: InputError | None = None  # what would befall every trial
 
     @property
     def has_work(self) -> bool:
@@ -47,13 +50,15 @@ class _Driver:
         key = repr((recipe.config.data, getattr(recipe.config.model, "name", None), recipe.config.model.init_from))
         if key not in self._fingerprints:
             try:
-                job, _ = index(with_start(recipe, self._folder.root), recipe.config.data.cache, self._mapper)
+                job, indexer = index(with_start(recipe, self._folder.root), recipe.config.data.cache, self._mapper)
             finally:
-                storage.delete(self._folder.root / "start")
+                storage.delete(self._folder.root.start)
             if not job.corpus.val:
                 raise InputError("a sweep needs validation data: set data.val_path or data.val_fraction")
-            if not self._fingerprints:
-                self._board.say(describe(job).rpartition(";")[0])
+            for notice in (*indexer.all_notices(), describe(job).rpartition(";")[0]):
+                if notice not in self._said:
+                    self._said.add(notice)
+                    self._board.say(notice)
             self._fingerprints[key] = job.fingerprint
         return self._fingerprints[key]
 
@@ -71,7 +76,7 @@ class _Driver:
         while trial := self._take():
             try:
                 recipe = self._request.at(trial.point, trial.folder.location)
-                self.index(trial.point)
+                fingerprint = self.index(trial.point)
             except InputError as error:
                 delivery.write_summary(trial.folder, {"status": "failed", "error": str(error), "bad_input": True})
                 self.ended(trial.number, False)
@@ -79,7 +84,7 @@ class _Driver:
             trial.summary = delivery.write_summary(trial.folder, {"status": "waiting"})
             name = storage.name(trial.folder.location)
             rungs = Rungs(folder.root / "rungs", name, tuple(sweep.rungs), sweep.keep, sweep.metric, folder.mode)
-            return trial.number, partial(run_trial, trial.number, recipe, rungs, self.venue)
+            return trial.number, partial(run_trial, trial.number, recipe, fingerprint, rungs, self.venue)
         return None
 
     def ended(self, number: int, crashed: bool) -> None:
@@ -88,6 +93,10 @@ class _Driver:
         if crashed and not trial.ended:
             error = "its process died; if it ran out of memory, lower sweep.concurrency or train.micro_batch_size"
             trial.summary = delivery.write_summary(trial.folder, {"status": "failed", "error": error})
+        if trial.summary.get("error", "").startswith("sweep.metric"):
+            self.fatal = InputError(trial.summary["error"])
+        elif trial.complete and trial.metric not in trial.summary:
+            self.fatal = missing_metric(trial.metric, trial.summary)
         for other in (trial, best):
             self._folder.drop_checkpoints(other)
         self._folder.write_table()
@@ -114,52 +123,58 @@ def _conclude(
     return summary
 
 
-def sweep(config: Source, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Runs, or resumes, the sweep that a config file or mapping describes. Returns its summary."""
-    request, space = read_sweep(config, overrides)
-    settings, scale, root = request.sweep, request.recipe.config.scale, RunFolder(request.recipe.config.output)
-    trackers.check_installed(request.recipe.config)
-    root.check_free_or_run(sweep=True)
+def _open(request: Request, mode: str) -> SweepFolder:
+    folder = SweepFolder(request.recipe.config.output, request.sweep.metric, mode)
+    folder.check_whole()
+    if any(trial.status in (*FINISHED, "diverged") or trial.folder.newest_state() for trial in folder.trials):
+        check_same_sweep(request, folder.root)
+    else:  # nothing was learnt, so the sweep may begin again with any config
+        delivery.write_summary(folder.root, {"sweep": True, "status": "waiting"})
+        for name in ("trials", "rungs"):
+            storage.delete(folder.root / name)
+        folder.trials.clear()
+    return folder
+
+
+def _run(request: Request, driver: _Driver, board: Board, trials: int) -> tuple[bool, bool]:
+    """Whether the user stopped the sweep, and whether its time ran out."""
     from raymill.api.trials import Venue
     from raymill.cluster import resources, session, tuning
 
+    settings, scale = request.sweep, request.recipe.config.scale
+    with session.connect(scale.workers) as ray, stop_requests() as asked:
+        deadline = time.monotonic() + (settings.time_budget or float("inf"))
+        placement, concurrency = resources.share(scale, ray, settings.gpus, min(settings.concurrency or trials, trials))
+        driver.venue = Venue(ray, placement, os.getcwd())
+        board.say(f"{trials:,} trials, {concurrency} at a time, each on {scale.workers} × {placement}")
+
+        def stopping() -> bool:
+            return asked.is_set() or time.monotonic() > deadline or driver.fatal is not None
+
+        tuning.run_trials(driver, ray, tuning.Capacity(placement, scale.workers, concurrency), scale.restarts, stopping)
+        if driver.fatal:
+            raise driver.fatal
+        return asked.is_set(), time.monotonic() > deadline
+
+
+def sweep(config: Source, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Runs, or resumes, the sweep that a config file or mapping describes. Returns its summary."""
+    request, space = read_sweep(config, overrides)
+    base, root = request.recipe.config, RunFolder(request.recipe.config.output)
+    trackers.check_installed(base)
+    root.check_free_or_run(sweep=True)
     with ExitStack() as stack:
-        mapper = mapper_for(request.recipe.config, stack)
+        mapper = mapper_for(base, stack)
         stack.enter_context(ownership.own(root.location))
-        folder, earlier = SweepFolder(root.location, settings.metric, space.mode), root.read_summary()
-        # A sweep in which nothing was learnt may begin again with any config.
-        if resumed := any(trial.status != "failed" or trial.folder.newest_state() for trial in folder.trials):
-            check_same_sweep(request, root)
-        else:
-            for name in ("trials", "rungs"):
-                storage.delete(root / name)
-            folder.trials.clear()
+        folder, earlier = _open(request, space.mode), root.read_summary()
         board = stack.enter_context(closing(Board(folder, space.trials)))
         driver = _Driver(request, space, folder, board, mapper)
         fingerprint = first_that_works(partial(driver.index, point) for point in space.draws(0))
-        if resumed:
-            root.check_same_data(earlier.get("data_fingerprint", fingerprint), fingerprint)
-        facts = {"sweep": True, "metric": settings.metric, "mode": space.mode, "data_fingerprint": fingerprint}
-        delivery.write_summary(root, facts | {"status": "running"})
-        stored = request.recipe.config.model_dump(mode="json") | {
-            "sweep": settings.model_dump(mode="json", exclude_none=True)
-        }
-        storage.write_bytes(root.config, to_yaml(stored).encode())
-        if not driver.has_work:
-            return _conclude(folder, facts, space.trials, False, False)
-        stack.enter_context(recording_failure(root))
-        ray = stack.enter_context(session.connect(scale.workers))
-        stopping, deadline = (
-            stack.enter_context(stop_requests()),
-            time.monotonic() + (settings.time_budget or float("inf")),
-        )
-        placement, concurrency = resources.share(
-            scale, ray, settings.gpus, min(settings.concurrency or space.trials, space.trials)
-        )
-        driver.venue = Venue(ray, placement)
-        board.say(f"{space.trials:,} trials, {concurrency} at a time, each on {scale.workers} × {placement}")
-        capacity = tuning.Capacity(placement, scale.workers, concurrency)
-        tuning.run_trials(
-            driver, ray, capacity, scale.restarts, lambda: stopping.is_set() or time.monotonic() > deadline
-        )
-        return _conclude(folder, facts, space.trials, stopping.is_set(), time.monotonic() > deadline)
+        root.check_same_data(earlier.get("first_fingerprint", fingerprint), fingerprint)
+        facts = {"sweep": True, "metric": request.sweep.metric, "mode": space.mode, "first_fingerprint": fingerprint}
+        section = request.sweep.model_dump(mode="json", exclude_none=True)
+        storage.write_bytes(root.config, to_yaml(base.model_dump(mode="json") | {"sweep": section}).encode())
+        delivery.write_summary(root, earlier | facts | {"status": "running"})
+        with recording_failure(root):
+            stopped, timed_out = _run(request, driver, board, space.trials) if driver.has_work else (False, False)
+        return _conclude(folder, facts, space.trials, stopped, timed_out)

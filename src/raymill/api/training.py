@@ -20,7 +20,7 @@ from raymill.engine.recipe import Recipe
 from raymill.engine.run_folder import FINISHED, RunFolder
 from raymill.engine.signals import stop_requests
 from raymill.engine.team import Team
-from raymill.errors import InputError, blame, status_of
+from raymill.errors import Diverged, InputError, blame, status_of
 from raymill.reporting import trackers
 from raymill.reporting.page import write_report
 
@@ -51,9 +51,7 @@ def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
     if not len(corpus.train):
         cause = f"; the first bad record: {indexer.skipped[0]}" if indexer.skipped else ""
         raise InputError(f"data.path: {data.path} holds no examples to train on{cause}")
-    fingerprint = indexer.fingerprint
-    if recipe.start:  # frozen weights are not in a checkpoint
-        fingerprint = files.digest([fingerprint, files.fingerprint(files.list_files(recipe.start))])
+    fingerprint = f"{indexer.fingerprint}-{files.digest(recipe.origin(corpus.assets))}"
     val = corpus.val.sample(data.max_val_examples) if corpus.val else None
     if val is None and data.val_path:
         raise InputError(f"data.val_path: {data.val_path} holds no examples")
@@ -82,7 +80,7 @@ def _earlier(folder: RunFolder, config: Config) -> tuple[dict[str, Any], str | N
         folder.check_same_config(load_recipe(folder.config).config.model_dump(mode="json"), config)
         return summary, summary["data_fingerprint"]
     if not Checkpoint.all(folder.checkpoints):
-        storage.delete(folder / "start")
+        storage.delete(folder.start)
     return summary, None
 
 
@@ -116,10 +114,8 @@ def prepare_run(
         with blame("--from-checkpoint"):
             Checkpoint.of(folder.checkpoints, rewind).verify()
         folder.drop_checkpoints_after(rewind)
-    for notice in (*indexer.notices, describe(job)):
+    for notice in (*indexer.all_notices(), describe(job)):
         say(notice)
-    if indexer.skipped:
-        say(f"data.skip_bad leaves out {len(indexer.skipped):,} bad records; the first: {indexer.skipped[0]}")
     delivery.write_summary(folder, {"status": "running"})
     folder.write_config(config)
     if not fingerprint:
@@ -137,6 +133,8 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
         with suppress(OSError, InputError):
             if (summary := folder.read_summary()).get("status") == "running":
                 delivery.write_summary(folder, summary | {"status": status_of(error), "error": str(error)})
+                if isinstance(error, Diverged):
+                    write_report(folder)
         raise
 
 

@@ -1,11 +1,14 @@
 """One trial of a sweep, in a process of Ray Tune's that has run others before it."""
 
+import os
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from raymill import storage
 from raymill.api.training import prepare_run
 from raymill.cluster import resources, training
 from raymill.cluster.mailbox import stop_orders
@@ -26,6 +29,7 @@ from raymill.reporting import trackers
 class Venue:
     session: Session
     placement: Placement
+    working_folder: str  # the user's, against which trackers resolve their own paths
 
 
 def _train(number: int, job: Job, venue: Venue, mailbox: Any) -> None:
@@ -42,15 +46,20 @@ def _train(number: int, job: Job, venue: Venue, mailbox: Any) -> None:
         loop.run(job, Host(Team(device), report, ordered.is_set, engine="ray"))
 
 
-def run_trial(number: int, recipe: Recipe[Any, Any], rungs: Rungs, venue: Venue, mailbox: Any) -> None:
+def run_trial(
+    number: int, recipe: Recipe[Any, Any], fingerprint: str, rungs: Rungs, venue: Venue, mailbox: Any
+) -> None:
     """The outcome goes to the trial's summary. If this raises, Tune calls it again in a new process."""
     folder = RunFolder(recipe.config.output)
     if folder.read_summary().get("status") == "failed":
         return
+    with suppress(OSError):  # another node need not have it
+        os.chdir(venue.working_folder)
     try:
         with ownership.own(folder.location) as owner:
             job = prepare_run(recipe, owner, lambda _: None, map_in_processes)
             if isinstance(job, Job):
+                RunFolder(storage.parent(rungs.folder)).check_same_data(fingerprint, job.fingerprint)
                 _train(number, replace(job, rungs=rungs), venue, mailbox)
     except RaymillError as error:
         facts = {"status": status_of(error), "error": str(error), "bad_input": isinstance(error, InputError)}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import joblib
 import ray
@@ -9,6 +10,7 @@ from ray._private.state import state
 
 from raymill.cluster.session import Session
 from raymill.config import Scale
+from raymill.config.loading import read_values
 from raymill.errors import InputError
 
 _UNBOUNDED = 10**6
@@ -33,16 +35,23 @@ class Placement:
         return f"{self.gpus:g} GPU" if self.gpus else f"{self.threads} CPU"
 
 
-def possible_nodes() -> list[Nodes]:
-    """The nodes that an autoscaler may launch, or else those that are alive."""
-    config = state.get_cluster_config()
-    groups = [(group.resources, group.max_count) for group in config.node_group_configs] if config else []
-    groups = groups or [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+def _launchable() -> list[tuple[dict[str, float], int]]:
+    """The node types of the cluster launcher's config, which it leaves on the head. Ray has no call that gives them."""
+    file = Path.home() / "ray_bootstrap_config.yaml"
+    config = read_values(file) if file.exists() else {}
+    most = config.get("max_workers", _UNBOUNDED)
     return [
-        Nodes(has.get("CPU", 0), has.get("GPU", 0), _UNBOUNDED if count < 0 else count)
-        for has, count in groups
-        if count
+        (kind.get("resources", {}), (name == config.get("head_node_type")) + min(most, kind.get("max_workers", most)))
+        for name, kind in config.get("available_node_types", {}).items()
     ]
+
+
+def possible_nodes(session: Session) -> list[Nodes]:
+    """The nodes that the autoscaler may launch, or else those that are alive."""
+    groups = [] if session.embedded else _launchable()
+    if not any(has for has, _ in groups):  # machines of one's own are listed without their resources
+        groups = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+    return [Nodes(has.get("CPU", 0), has.get("GPU", 0), count) for has, count in groups if count]
 
 
 def room(nodes: list[Nodes], cpus: float, gpus: float) -> int:
@@ -64,7 +73,7 @@ def _threads(nodes: list[Nodes], workers: int) -> int:
 
 
 def place(scale: Scale, session: Session) -> Placement:
-    nodes, fewest = possible_nodes(), scale.min_workers or scale.workers
+    nodes, fewest = possible_nodes(session), scale.min_workers or scale.workers
     on_gpus = uses_gpus(scale.device, nodes)
     most = room(nodes, 0, 1) if on_gpus else room(nodes, 1, 0)
     if most < fewest:
@@ -82,7 +91,7 @@ def place(scale: Scale, session: Session) -> Placement:
 
 def share(scale: Scale, session: Session, gpus: float, most: int) -> tuple[Placement, int]:
     """What each worker of a sweep's trials takes, and how many trials run at once."""
-    nodes, alone = possible_nodes(), place(scale, session)
+    nodes, alone = possible_nodes(session), place(scale, session)
     if alone.gpus:
         # A share cannot span two cards, so 0.4 is two trials a GPU.
         trials = room(nodes, 0, 1) * int(1 / gpus + 1e-9) // scale.workers

@@ -12,12 +12,13 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import joblib
 import psutil
 import ray
-from ray._private import auto_init_hook, ray_constants
+from ray._private import auto_init_hook, ray_constants, services
 
 from raymill.errors import InputError
 
@@ -25,8 +26,8 @@ FIT_THREAD = "raymill-fit"
 # Batches are small and few are in flight. Ray's default would claim a third of the memory.
 _OBJECT_STORE_BYTES = 1 << 30
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# What a worker needs to reach the hub and object stores as the user does. It is passed on and never stored.
-_PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+# What a worker needs to reach the hub and the trackers as the user does. It is passed on and never stored.
+_PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "WANDB_", "MLFLOW_")
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ _embedded: Session | None = None
 
 
 def secrets_for_workers() -> dict[str, str]:
-    return {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    return {
+        name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON) and name != "WANDB_SERVICE"
+    }
 
 
 @contextmanager
@@ -77,6 +80,18 @@ def _initialised(**options: object) -> Iterator[None]:
         ray.shutdown()
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, terminate)  # ray.init replaced it
+
+
+@contextmanager
+def _out_of_our_process_group() -> Iterator[None]:
+    """`timeout` and batch systems signal the whole group, and Ray must outlive that to save the run."""
+    popen = services.ConsolePopen
+    if sys.platform == "linux":  # where the kernel still ends Ray with this process
+        services.ConsolePopen = partial(popen, start_new_session=True)
+    try:
+        yield
+    finally:
+        services.ConsolePopen = popen
 
 
 def _kill(processes: list[psutil.Process]) -> None:
@@ -110,7 +125,7 @@ def _embed(cpus: int) -> Iterator[Session]:
         workers: list[psutil.Process] = []
         stack.callback(_kill, workers)
         for_workers = {"HOME": str(Path.home())}
-        with environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}):
+        with environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}), _out_of_our_process_group():
             stack.enter_context(
                 _initialised(
                     address="local",

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import ray
@@ -25,8 +24,8 @@ from raymill.cluster.rendezvous import FileRendezvous
 from raymill.cluster.resources import Placement
 from raymill.cluster.session import FIT_THREAD, Session, secrets_for_workers
 from raymill.cluster.stream import stream
+from raymill.data.index import map_in_processes
 from raymill.engine import hardware, loop
-from raymill.engine.checkpoints import Checkpoint
 from raymill.engine.job import Host, Job, Report
 from raymill.engine.run_folder import RunFolder
 from raymill.engine.team import Team
@@ -41,7 +40,7 @@ _WAITING, _NOT_STARTED = "waiting for room for the workers", "stopped before the
 def map_in_tasks(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
     """Indexing on a cluster. A head without CPUs, or with all of them taken, does the work itself."""
     if ray.available_resources().get("CPU", 0) < 1:
-        return [call() for call in calls]
+        return map_in_processes(calls)
     task = ray.remote(lambda call: call())
     try:
         return ray.get([task.remote(call) for call in calls])
@@ -67,8 +66,8 @@ def _work(job: Job, placement: Placement, mailbox: Any) -> None:
             summary = loop.run(job, Host(team, mailbox.post.remote, ordered.is_set, stream, "ray"))
     except Exception as error:
         if not _lost_contact(error):
-            bug = RaymillError(f"a worker failed:\n{traceback.format_exc()}")
-            ray.get(mailbox.post.remote(error if isinstance(error, RaymillError) else bug))
+            cause = str(error) if isinstance(error, OSError) else f"a worker failed:\n{traceback.format_exc()}"
+            ray.get(mailbox.post.remote(error if isinstance(error, RaymillError) else RaymillError(cause)))
         raise
     if summary is not None:
         ray.get(mailbox.post.remote(summary))
@@ -188,9 +187,9 @@ def train(
     job: Job, session: Session, placement: Placement, report: Callable[[Report], None], stopping: Callable[[], bool]
 ) -> dict[str, Any]:
     driver, losses = _Driver(job, session, placement, report, stopping), 0
-    checkpoints = partial(Checkpoint.all, RunFolder(job.config.output).checkpoints)
+    newest = RunFolder(job.config.output).newest_state
     while True:
-        before, outcome = checkpoints()[-1:], driver.attempt()
+        before, outcome = newest(), driver.attempt()
         if isinstance(outcome, dict):
             return outcome
         if isinstance(outcome, RaymillError):
@@ -201,7 +200,7 @@ def train(
             driver.say(_WAITING)
             continue
         moved = isinstance(outcome, _Moved)
-        losses = (0 if checkpoints()[-1:] > before else losses) + (not moved)
+        losses = (0 if newest() != before else losses) + (not moved)
         if losses > job.config.scale.restarts:
             raise RaymillError(
                 f"a worker was lost {losses} times with no checkpoint between (scale.restarts). If it ran out of "

@@ -3,6 +3,7 @@
 import difflib
 import io
 import os
+import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -24,9 +25,14 @@ MAX_DEPTH = 32
 
 
 class _Constructor(SafeConstructor):
-    """Leaves `output: 2027-01-02` as text."""
+    """Leaves `output: 2027-01-02` and `output: 007` as text."""
+
+    def whole_number(self, node: Any) -> Any:
+        plain = re.fullmatch(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)", node.value)
+        return self.construct_yaml_int(node) if plain else node.value
 
 
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.whole_number)
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 

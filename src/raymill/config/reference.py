@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from raymill.config.loading import section_of
-from raymill.config.schema import Config
+from raymill.config.schema import VARIES, Config
 from raymill.config.sweep import WithSweep
 
 _ALWAYS_SHOWN = ("data.val_path", "train.epochs", "train.batch_size", "train.lr", "scale.workers")
@@ -23,6 +23,7 @@ class Key:
     name: str
     default: str | None  # as YAML; None if the key is required
     meaning: str
+    varies: bool = False  # the default depends on other keys
 
 
 def _meaning(schema: type[BaseModel], name: str) -> str:
@@ -46,7 +47,12 @@ def keys(schema: type[BaseModel], prefix: str = "") -> Iterator[Key]:
     for name, field in schema.model_fields.items():
         section = None if typing.get_origin(field.annotation) is dict else section_of(field.annotation)
         if section is not field.annotation:  # a value, or a section that may be null
-            yield Key(prefix + name, None if field.is_required() else _yaml(field.default), _meaning(schema, name))
+            yield Key(
+                prefix + name,
+                None if field.is_required() else _yaml(field.default),
+                _meaning(schema, name),
+                field.json_schema_extra == VARIES,
+            )
         if section:
             yield from keys(section, f"{prefix}{name}.")
 
@@ -64,7 +70,10 @@ def starter(recipe: str, schema: type[BaseModel]) -> str:
         members = [key for key in keys(schema) if key.name in shown and key.name.rpartition(".")[0] == section]
         lines += ["", f"{section}:"] * bool(members)
         for key in members:
-            line, words = f"  {key.name.rpartition('.')[2]}: {key.default or 'data'}", key.meaning.replace("`", "")
+            line, words = (
+                f"  {'# ' * key.varies}{key.name.rpartition('.')[2]}: {key.default or 'data'}",
+                key.meaning.replace("`", ""),
+            )
             fits = len(line) < 30 and len(words) <= 88
             above = textwrap.wrap(words, 120, initial_indent="  # ", subsequent_indent="  # ")
             lines += [f"{line:<29} # {words}" if words else line] if fits else [*above, line]

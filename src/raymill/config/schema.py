@@ -25,12 +25,13 @@ def _resolve(value: Any) -> str:
 
 
 def listed(value: Any) -> Any:
-    """One name stands for a list of it."""
-    return [value] if isinstance(value, str) else value
+    """`a` and `a,b` stand for lists."""
+    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
 
 
 # Made absolute once, where the user typed it: workers have another working directory.
 Location = Annotated[str, BeforeValidator(_resolve)]
+VARIES: dict[str, Any] = {"default_varies": True}  # for `json_schema_extra`, so that `raymill init` does not fix it
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 

@@ -23,6 +23,10 @@ class Range(Section):
     @model_validator(mode="before")
     @classmethod
     def _a_list_is_a_choice(cls, value: Any) -> Any:
+        if isinstance(value, dict) and (unknown := value.keys() - cls.model_fields.keys()):
+            raise ValueError(
+                f"{min(unknown)} is none of choice, uniform, loguniform and randint; name a key whole, as in train.lr"
+            )
         return {"choice": value} if isinstance(value, list) else value
 
     @model_validator(mode="after")

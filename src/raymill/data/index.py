@@ -112,6 +112,12 @@ class Indexer:
             raise BadRecords(problems)
         self.skipped += problems
 
+    def all_notices(self) -> list[str]:
+        left_out = [
+            f"data.skip_bad leaves out {len(self.skipped):,} bad records; the first: {one}" for one in self.skipped[:1]
+        ]
+        return [*dict.fromkeys(self.notices), *left_out]
+
     def share(self, fill: Callable[[Path], object]) -> str:
         """Puts the small files that `fill` writes where every process can read them, under a hash of their content."""
         with tempfile.TemporaryDirectory() as staging:

@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,6 +127,12 @@ class Checkpoint:
     def read(self, name: str) -> bytes:
         return self._checked(name, self._listed().get(name, {}))
 
+    def state(self) -> dict[str, Any] | None:
+        """None if the checkpoint is unfinished, or damaged in its manifests or state."""
+        with suppress(Damaged):
+            return json.loads(self.read(STATE))
+        return None
+
     @torch.no_grad()
     def load_into(self, state: Mapping[str, Tensor]) -> None:
         """Fills this worker's rows of each tensor, however the writers had split it."""
@@ -158,9 +165,9 @@ def prune(folder: str, keep: int, best: int | None) -> None:
     """Keeps the latest complete checkpoints, whatever is being written after them, and the best."""
     kept, spared = 0, {best}
     for checkpoint in reversed(Checkpoint.all(folder)):
-        if kept < keep and checkpoint.files() is not None:
+        if kept < keep and (state := checkpoint.state()):
             kept += 1
             # Under FSDP this may be older than the checkpoint that named `best`, and a resume would need its own.
-            spared.add(json.loads(checkpoint.read(STATE))["progress"]["best_step"] if kept == 1 else None)
+            spared.add(state["progress"]["best_step"] if kept == 1 else None)
         elif kept and checkpoint.step not in spared:
             checkpoint.delete()

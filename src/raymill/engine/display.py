@@ -49,7 +49,7 @@ class Display:
         for row in report.rows:
             if "val_loss" in row:
                 self.say(f"step {row['step']}/{report.steps}  {figures(row)}")
-        for notice in report.notices:
+        for notice in (*report.notices, *report.previews):
             self.say(notice)
 
     def _show(self, step: int, steps: int) -> None:

@@ -15,10 +15,11 @@ from raymill.data.plan import Plan
 from raymill.engine.job import Job
 from raymill.engine.learner import Runner
 from raymill.engine.recipe import Scores, Scoring
+from raymill.engine.rungs import missing_metric
 from raymill.errors import InputError
 
 KEPT_SAMPLES = 16
-FEWEST_EXAMPLES = 64
+FEWEST_EXAMPLES = 16
 _RUNG_EXAMPLES = 512
 # A forward pass costs about a third of a training step, so this keeps evaluation near a tenth of a run.
 _TOKENS_PER_TRAINED_TOKEN = 0.3
@@ -108,5 +109,5 @@ def at_rung(
     if metric not in result.metrics:  # decoding is slow, and only some metrics need it
         result = evaluate(runner, examples, micro_batch_size, scoring)
     if metric not in result.metrics:
-        raise InputError(f"sweep.metric: this run gives no {metric}, only {', '.join(result.metrics)}")
+        raise missing_metric(metric, result.metrics)
     return result, runner.team.gather(runner.team.leads and job.rungs.passes(share, result.metrics[metric]))[0]

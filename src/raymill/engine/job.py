@@ -48,6 +48,7 @@ class Report:
     steps: int = 0
     rows: list[dict[str, float]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    previews: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

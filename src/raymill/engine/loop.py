@@ -62,15 +62,7 @@ class _Loop:
     def train(self) -> None:
         job, team, progress = self.job, self.team, self.progress
         loader = Loader(job.corpus.train, job.plan, self.micro_batch_size, team.rank, team.size)
-        if (
-            self.periodic
-            and progress.evaluated_step < progress.step < job.steps
-            and not progress.step % self.eval_every
-        ):
-            row: dict[str, float] = {}  # a run that was made longer ended here, with only its final evaluation
-            self._validate(row, saving=True)
-            if team.leads:
-                self.log.amend_last(row)
+        self._catch_up()
         self.clock = time.perf_counter()
         steps, trace = range(progress.step, job.steps), self.folder / "profile.json"
         profiling = profiled(trace if self.settings.profile and team.leads else None, len(steps))
@@ -93,6 +85,15 @@ class _Loop:
                 self._learn(step)
                 step_done()
                 self._after_step(log_due, save_due)
+
+    def _catch_up(self) -> None:
+        """Evaluations that a checkpoint may lack: a run that is made longer had its end there, a trial its verdict."""
+        progress, row = self.progress, dict[str, float]()
+        due = progress.evaluated_step < progress.step < self.job.steps and not progress.step % self.eval_every
+        if self.periodic and due:
+            self._validate(row, saving=True)
+        if (row := row | self._judge()) and self.team.leads:
+            self.log.amend_last(row)
 
     def _learn(self, step: Step) -> None:
         progress, factor = self.progress, rate_factor(self.settings, step.number, self.job.steps)
@@ -117,11 +118,7 @@ class _Loop:
         try:
             if eval_due:
                 save_due |= self._validate(rows[-1], save_due)
-            if step in self.rungs and not self._out_of_patience():
-                result, passed = at_rung(self.job, self.learner, self.micro_batch_size, self.scoring, self.rungs[step])
-                self.progress.eval_seconds += result.seconds
-                rows[-1] |= result.metrics
-                self.pruned = None if passed else result
+            rows[-1] |= self._judge()
         except InputError as error:
             self._publish(rows)
             raise self._leave(error) from error
@@ -167,6 +164,15 @@ class _Loop:
             progress.best_step, progress.best_loss = progress.step, row["val_loss"]
         return bool(self.settings.patience) and (gained or self._out_of_patience())
 
+    def _judge(self) -> dict[str, float]:
+        """At a rung of a sweep, evaluates the trial and learns whether it goes on."""
+        if not (share := self.rungs.get(self.progress.step)) or self._out_of_patience():
+            return {}
+        result, passed = at_rung(self.job, self.learner, self.micro_batch_size, self.scoring, share)
+        self.progress.eval_seconds += result.seconds
+        self.pruned = None if passed else result
+        return result.metrics
+
     def _out_of_patience(self) -> bool:
         return self.progress.evaluations_without_gain >= (self.settings.patience or float("inf"))
 
@@ -180,13 +186,13 @@ class _Loop:
         self.progress.previews.append({"step": self.progress.step, "text": text})
         return [f"sample at step {self.progress.step}:\n{text}"]
 
-    def _publish(self, rows: list[dict[str, float]], notices: list[str] | None = None) -> None:
+    def _publish(self, rows: list[dict[str, float]], previews: list[str] | None = None) -> None:
         self.logged_at = time.monotonic()
         self.saver.check()
         if self.team.leads:
             self.log.add(rows)
             self.log.write()
-            self.host.report(Report(self.job.steps, rows, notices or []))
+            self.host.report(Report(self.job.steps, rows, previews=previews or []))
 
     def _save(self) -> None:
         if self.progress.step != self.saved_step:

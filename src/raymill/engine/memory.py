@@ -20,9 +20,13 @@ _CUDA_SHARE = 0.6
 
 
 def heaviest_row(examples: Examples) -> np.ndarray:
-    """The longest example, or enough copies of it to fill a pack."""
-    longest = int(examples.lengths.argmax())
-    return np.full(-(-(examples.pack_length or 1) // max(1, int(examples.lengths[longest]))), longest)
+    """The longest example and, in a pack, the longest that fit beside it, if need be again and again."""
+    lengths, row = examples.lengths, [int(examples.lengths.argmax())]
+    room = (examples.pack_length or 0) - int(lengths[row[0]])
+    while room > 0 and (fitting := lengths * (lengths <= room)).any():
+        count, room = divmod(room, int(fitting.max()))
+        row += [int(fitting.argmax())] * count
+    return np.array(row)
 
 
 def _kept_bytes(runner: Runner, examples: Examples, ids: np.ndarray) -> int:
@@ -49,8 +53,11 @@ def micro_batch_size(runner: Runner, examples: Examples) -> int:
         return min(rows, train.micro_batch_size or 1)
     row = heaviest_row(examples)
     # The difference leaves out the weights, and their copies under autocast.
-    one, two = (_kept_bytes(runner, examples, np.tile(row[:1], count)) for count in (1, 2))
-    per_row = max(1, (two - one) * len(row))
+    try:
+        one, two = (_kept_bytes(runner, examples, np.tile(row[:1], count)) for count in (1, 2))
+    except torch.OutOfMemoryError:
+        one, two = 0, 1 << 60  # a single row may still fit
+    per_row = max(1, (two - one) * int(examples.lengths[row].sum()) // max(1, int(examples.lengths[row[0]])))
     if train.gradient_checkpointing:
         per_row *= 3  # one block at a time is recomputed in full
     budget = _CPU_BUDGET

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from raymill.config import Config
 from raymill.data.examples import Arrays, Corpus, Examples
+from raymill.data.files import fingerprint, list_files
 from raymill.data.index import Indexer
 from raymill.errors import InputError
 
@@ -73,6 +74,10 @@ class Recipe(ABC, Generic[C, M]):
     """The default pace of evaluation in steps; None for each epoch's end."""
     goals: ClassVar[Mapping[str, Goal]] = {"val_loss": Goal("min")}
     """The metrics that a sweep may rank by."""
+    validation_keys: ClassVar[tuple[str, ...]] = (
+        *("data.val_path", "data.val_fraction", "data.max_val_examples", "data.skip_bad", "generate.max_examples"),
+    )
+    """Keys that decide what is validated on, which a sweep must not vary."""
 
     def __init__(self, config: C, start: str | None = None) -> None:
         self.config = config
@@ -100,6 +105,10 @@ class Recipe(ABC, Generic[C, M]):
     @abstractmethod
     def save(self, model: M, folder: Path) -> dict[str, Any] | None:
         """Writes `model/`, assets included. What it returns goes into the summary."""
+
+    def origin(self, assets: str) -> object:
+        """What must stay the same for a run to resume, besides its data. A checkpoint holds no frozen weights."""
+        return self.start and fingerprint(list_files(self.start))
 
     def blocks(self, model: M) -> list[nn.Module]:
         """The repeated layers: the units of gradient checkpointing and of FSDP."""

@@ -8,7 +8,7 @@ from typing import Any
 from raymill import storage
 from raymill.config import Config
 from raymill.config.loading import flatten, to_yaml
-from raymill.engine.checkpoints import STATE, Checkpoint, Damaged
+from raymill.engine.checkpoints import Checkpoint, Damaged
 from raymill.errors import InputError
 
 FORMAT = 1
@@ -27,7 +27,7 @@ _NEW_RUN = "Choose another `output`; `model.init_from={}` starts it from these w
 
 
 def changes_nothing(key: str) -> bool:
-    return key.startswith(_FREE)
+    return key in _FREE or f"{key.partition('.')[0]}." in _FREE
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,11 @@ class RunFolder:
     def assets(self) -> str:
         return storage.join(self.checkpoints, "assets")
 
+    @property
+    def start(self) -> str:
+        """The model made from a checkpoint that `model.init_from` names."""
+        return self / ".raymill-start"
+
     def read_summary(self) -> dict[str, Any]:
         summary = storage.read_json(self.summary) if storage.exists(self.summary) else {}
         if not isinstance(summary, dict):
@@ -81,7 +86,9 @@ class RunFolder:
             raise InputError(f"output: {self.location} is a file")
         names = set(storage.list_names(self.location))
         taken = names & {"config.yaml", "metrics.csv", "summary.json", "model", "checkpoints", "report.html"}
-        taken |= names & {"trials", "trials.csv", "rungs", "best.yaml"} if sweep else set()
+        taken |= names & (
+            {"trials", "trials.csv", "rungs", "best.yaml"} if sweep else {"profile.json", "trackers.json"}
+        )
         if taken and not ("summary.json" in names and "raymill" in self.read_summary().get("versions", {})):
             raise InputError(f"output: {self.location} holds {min(taken)} but is no raymill run; choose another folder")
         if taken and self.read_summary().get("sweep", False) != sweep:
@@ -109,25 +116,23 @@ class RunFolder:
 
     def newest_state(self) -> dict[str, Any] | None:
         """The state of the newest checkpoint that has a readable one."""
-        for checkpoint in reversed(Checkpoint.all(self.checkpoints)):
-            try:
-                return json.loads(checkpoint.read(STATE))
-            except Damaged:
-                continue
-        return None
+        return next(filter(None, map(Checkpoint.state, reversed(Checkpoint.all(self.checkpoints)))), None)
+
+    def data_fingerprint(self) -> str:
+        return str(self.read_summary().get("data_fingerprint") or (self.newest_state() or {}).get("fingerprint"))
 
     def check_same_config(self, before: Mapping[str, Any], config: Config, may_lengthen: bool = True) -> None:
         train = config.train
         any_length = may_lengthen and train.schedule == "constant" and not 0 < train.warmup < 1
         # Evaluations decide where early stopping ends a run.
-        free = [key for key in _FREE if not (train.patience and key == "train.eval_every")]
+        fixed = ("train.eval_every",) if train.patience else ()
         old, new = flatten(before), flatten(config.model_dump(mode="json"))
         defaults = flatten(config.defaults())  # for keys that the release that began the run did not have
         changes = [
             f"{key} was {json.dumps(was)} and is now {json.dumps(new.get(key))}"
             for key in old | new
             if (was := old.get(key, defaults.get(key))) != new.get(key)
-            and not (key.startswith(tuple(free)) or (any_length and key in _LENGTH))
+            and not ((changes_nothing(key) and key not in fixed) or (any_length and key in _LENGTH))
             and {} not in (was, new.get(key))
         ]
         if changes:
@@ -136,8 +141,11 @@ class RunFolder:
             )
 
     def check_same_data(self, before: str, fingerprint: str) -> None:
-        if before != fingerprint:
-            raise InputError(
-                f"{self.location} holds a run on other data: files under data.path or data.val_path were added, "
-                f"removed, renamed or edited. {_NEW_RUN.format(self.location)}"
-            )
+        """A fingerprint is the data's and the first model's, joined by a hyphen."""
+        causes = (
+            "on other data: files under data.path or data.val_path were added, removed, renamed or edited",
+            "from another model: what model.name or model.init_from names has changed since it began",
+        )
+        for cause, was, now in zip(causes, before.split("-"), fingerprint.split("-"), strict=True):
+            if was != now:
+                raise InputError(f"{self.location} holds a run {cause}. {_NEW_RUN.format(self.location)}")

@@ -5,11 +5,13 @@ would reach a trial after it had gone on.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from raymill import storage
+from raymill.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -34,3 +36,8 @@ class Rungs:
         if others.pop(self.trial, None) is None:
             storage.write_bytes(storage.join(rung, f"{self.trial}={float(value)!r}"), b"")
         return not others or bool(sign * value <= np.quantile([sign * float(v) for v in others.values()], self.keep))
+
+
+def missing_metric(metric: str, given: Iterable[str]) -> InputError:
+    others = ", ".join(name for name in given if name.startswith("val_"))
+    return InputError(f"sweep.metric: these runs give no {metric}, only {others}")

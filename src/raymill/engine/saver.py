@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -47,7 +48,8 @@ class Saver:
             self.prune(best)
 
     def prune(self, best: int | None) -> None:
-        checkpoints.prune(self._folder.checkpoints, self._job.config.train.keep_checkpoints, best)
+        with suppress(OSError):  # the next checkpoint tries again
+            checkpoints.prune(self._folder.checkpoints, self._job.config.train.keep_checkpoints, best)
 
     def check(self) -> None:
         """Raises the failure of a write that has ended."""

@@ -84,7 +84,7 @@ def write_report(run: RunFolder) -> str:
     summary = run.read_summary()
     config = storage.read_bytes(run.config).decode() if storage.exists(run.config) else ""
     tables = {"Samples": summary.get("samples"), "Previews": summary.get("previews")}
-    if summary.get("sweep"):
+    if summary.get("sweep") and "metric" in summary:
         sweep = SweepFolder(run.location, summary["metric"], summary["mode"])
         figures = list(_sweep_figures(sweep, read_values(run.config)["sweep"]["space"]))
         tables["Trials"] = [

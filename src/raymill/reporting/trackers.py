@@ -5,7 +5,8 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -87,13 +88,14 @@ def _wandb(config: Config, ids: dict[str, str]) -> Iterator[Send]:
 
 @contextmanager
 def _mlflow(config: Config, ids: dict[str, str]) -> Iterator[Send]:
-    from mlflow import MlflowClient
+    from mlflow import MlflowClient, MlflowException
     from mlflow.entities import Metric, Param
 
     client = MlflowClient()
     if "mlflow" not in ids:
-        found = client.get_experiment_by_name(config.log.project)
-        experiment = found.experiment_id if found else client.create_experiment(config.log.project)
+        with suppress(MlflowException):  # it exists, or another trial has just made it
+            client.create_experiment(config.log.project)
+        experiment = client.get_experiment_by_name(config.log.project).experiment_id
         ids["mlflow"] = client.create_run(experiment, run_name=_name(config)).info.run_id
         keys = flatten(config.model_dump(mode="json"))
         client.log_batch(ids["mlflow"], params=[Param(key, str(value)) for key, value in keys.items()])
@@ -143,12 +145,22 @@ def tracked(config: Config, report: Callable[[Report], None]) -> Iterator[Callab
                 send(rows)
             except Exception as error:
                 del senders[name]
-                report(Report(notices=[f"{name} has failed and gets no more rows; metrics.csv has them all: {error}"]))
+                give_up(name, error)
+
+    def give_up(name: str, error: Exception) -> None:
+        report(Report(notices=[f"{name} has failed and gets no more rows; metrics.csv has them all: {error}"]))
+
+    def leave(name: str, tracker: AbstractContextManager[Send], *outcome: Any) -> None:
+        try:
+            tracker.__exit__(*outcome)
+        except Exception as error:
+            give_up(name, error)
 
     with ExitStack() as stack:
         check_installed(config)
         for name in dict.fromkeys(config.log.trackers):
             with blame(f"log.trackers: {name} cannot start", Exception):
-                senders[name] = stack.enter_context(_TRACKERS[name](config, ids))
+                senders[name] = (tracker := _TRACKERS[name](config, ids)).__enter__()
+            stack.push(partial(leave, name, tracker))
             storage.write_json(location, ids)
         yield both

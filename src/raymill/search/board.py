@@ -29,6 +29,8 @@ class Board:
         self._console.print(text)
 
     def progress(self, number: int, report: Report) -> None:
+        for notice in report.notices:
+            self.say(f"trial {number}: {notice}")
         for row in report.rows[-1:]:
             if "train_loss" in row:
                 self._running[number] = f"{row['step']}/{report.steps}, loss {row['train_loss']:.4f}"

@@ -10,6 +10,7 @@ from raymill import storage
 from raymill.config.loading import read_values, to_yaml
 from raymill.engine import delivery
 from raymill.engine.run_folder import COMPLETE, FINISHED, RunFolder
+from raymill.errors import InputError
 
 POINT = "point.json"
 
@@ -53,30 +54,34 @@ class SweepFolder:
     def __init__(self, location: str, metric: str, mode: str) -> None:
         self.root, self.metric, self.mode = RunFolder(location), metric, mode
         self.trials: list[Trial] = []
-        while storage.exists(file := self._folder(len(self.trials) + 1) / POINT):
-            trial = self._append(storage.read_json(file))
-            trial.summary = trial.folder.read_summary()
+        for number in sorted(map(int, filter(str.isdecimal, storage.list_names(self.root / "trials")))):
+            if storage.exists((folder := self._folder(number)) / POINT):
+                self.trials.append(
+                    Trial(number, folder, storage.read_json(folder / POINT), metric, folder.read_summary())
+                )
+
+    def check_whole(self) -> None:
+        """Each point follows from those before it, and the best may have been among the missing."""
+        numbers = {trial.number for trial in self.trials}
+        counted = max([sum(self.root.read_summary().get("trials", {}).values()), *numbers])
+        if missing := set(range(1, counted + 1)) - numbers:
+            raise InputError(f"{self._folder(min(missing)).location} was removed, so this sweep cannot go on")
 
     def _folder(self, number: int) -> RunFolder:
         return RunFolder(self.root / f"trials/{number:04d}")
 
-    def _append(self, point: dict[str, Any]) -> Trial:
+    def add(self, point: dict[str, Any]) -> Trial:
         number = len(self.trials) + 1
+        storage.write_json(self._folder(number) / POINT, point)
         self.trials.append(Trial(number, self._folder(number), point, self.metric))
         return self.trials[-1]
-
-    def add(self, point: dict[str, Any]) -> Trial:
-        storage.write_json(self._folder(len(self.trials) + 1) / POINT, point)
-        return self._append(point)
 
     @property
     def best(self) -> Trial | None:
         """Only trials that ran to their end compete."""
         sign = 1 if self.mode == "min" else -1
-        ranked = [
-            (sign * trial.value, trial.number) for trial in self.trials if trial.complete and trial.value is not None
-        ]
-        return self.trials[min(ranked)[1] - 1] if ranked else None
+        ranked = [trial for trial in self.trials if trial.complete and trial.value is not None]
+        return min(ranked, key=lambda trial: sign * trial.summary[self.metric], default=None)
 
     def drop_checkpoints(self, trial: Trial | None) -> None:
         """A trial that has lost keeps its model, and not its optimizer's state."""
@@ -99,11 +104,19 @@ class SweepFolder:
         for trial in self.trials:
             self.drop_checkpoints(trial)
         if best := self.best:
-            config = read_values(best.folder.config) | {"output": self.root / "best"}
-            storage.write_bytes(self.root / "best.yaml", to_yaml(config).encode())
-            with storage.open_folder(self.root.model) as staging:
-                storage.copy_folder(best.folder.model, str(staging))
-            facts = facts | {"best_trial": storage.name(best.folder.location), "best": best.point}
+            number = storage.name(best.folder.location)
+            if self.root.read_summary().get("best_trial") != number or not storage.exists(self.root.model):
+                if not storage.list_files(best.folder.model):
+                    raise InputError(f"{best.folder.model} is the best trial's model, and was removed")
+                with storage.open_folder(self.root.model) as staging:
+                    storage.copy_folder(best.folder.model, str(staging))
+                config = read_values(best.folder.config) | {"output": self.root / "best"}
+                storage.write_bytes(self.root / "best.yaml", to_yaml(config).encode())
+            facts = facts | {
+                "best_trial": number,
+                "best": best.point,
+                "data_fingerprint": best.folder.data_fingerprint(),
+            }
             facts |= {name: value for name, value in best.summary.items() if name.startswith("val_")}
         statuses = [trial.status for trial in self.trials]
         counts = {status: statuses.count(status) for status in sorted(set(statuses))}

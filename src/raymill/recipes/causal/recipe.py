@@ -14,19 +14,20 @@ from torch import nn
 
 from raymill import storage
 from raymill.data.examples import Corpus, Examples, split
-from raymill.data.files import DataFile
+from raymill.data.files import DataFile, fingerprint, list_files, with_suffix
 from raymill.data.index import Indexer
 from raymill.engine.recipe import Goal, Recipe
 from raymill.errors import InputError
 from raymill.recipes.causal import sampling, settings, text, vocabulary, weights
 from raymill.recipes.causal.encoding import load_encoder
 from raymill.recipes.causal.model import CausalLM
-from raymill.recipes.causal.source import ADAPTER, Source, base_of
+from raymill.recipes.causal.source import ADAPTER, Source, base_of, is_location
 from raymill.recipes.causal.tokens import token_ids
 
 C = TypeVar("C", bound=settings.Config)
 
 _LEAST_ADDED_RATE = 1e-3
+_CHOOSING_KEYS = ("data.text_column", "data.path_column", "data.transcript_column", "data.locales", "data.genres")
 _TOKENIZER_KEYS = ("model.name", "model.init_from", "data.merges", "data.tokenizer", "data.extend_tokenizer")
 
 
@@ -36,6 +37,7 @@ class CausalRecipe(Recipe[C, CausalLM]):
         "val_accuracy": Goal("max", _TOKENIZER_KEYS),
         "val_bits_per_byte": Goal("min"),
     }
+    validation_keys = (*Recipe.validation_keys, *_CHOOSING_KEYS)
 
     @property
     def _key(self) -> str:
@@ -97,6 +99,15 @@ class CausalRecipe(Recipe[C, CausalLM]):
         if (first := model.notes.get("added_from")) is not None:
             vocabulary.split(lm, first)
         return model
+
+    def origin(self, assets: str) -> object:
+        # By content, so that neither a newer library nor an edited model card strands a run.
+        tokenizer = storage.read_json(storage.join(assets, "tokenizer.json"))
+        template = storage.join(assets, "chat_template.jinja")
+        base = self._weights if getattr(self.config.model, "lora", None) else None
+        frozen = with_suffix(list_files(base), (".safetensors", ".bin")) if base and is_location(base) else []
+        tokens = tokenizer["model"]["vocab"], [token["content"] for token in tokenizer["added_tokens"]]
+        return tokens, storage.exists(template) and storage.read_bytes(template), fingerprint(frozen)
 
     def wrap(self, lm: Any, assets: Path, base: str | None) -> CausalLM:
         return CausalLM(lm, assets, base)

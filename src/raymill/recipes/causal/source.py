@@ -49,9 +49,13 @@ def loading(key: str, name: str) -> Iterator[None]:
         raise InputError(f"{key}: cannot load {name}: {' '.join(str(error).split())[:400]}") from error
 
 
+def is_location(name: str) -> bool:
+    return name.startswith("/") or storage.is_remote(name)
+
+
 def readable(name: str) -> str:
     """A hub name as it is, and a location as a folder on this machine."""
-    if not (name.startswith("/") or storage.is_remote(name)):
+    if not is_location(name):
         return name
     if not storage.is_folder(name):
         raise FileNotFoundError("no such folder")
@@ -138,6 +142,8 @@ class Source:
                 described = base_of(folder) if (folder / ADAPTER).exists() else name
                 original = transformers.AutoConfig.from_pretrained(readable(described), trust_remote_code=False)
             notes = read_notes(folder)
+            if not is_location(name):  # a resumed run and an adapter keep these weights, whatever the hub gets later
+                notes["revision"] = Path(transformers.utils.cached_file(name, "config.json")).parent.name
             fields = original.to_dict() | notes.get("architecture", {})
             source = cls(load_tokenizer(key, name), _architecture(type(original), fields, overrides), notes)
         if type(source.architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_ahead(

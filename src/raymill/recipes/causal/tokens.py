@@ -8,10 +8,6 @@ from raymill.data.examples import Arrays, Examples
 from raymill.data.spans import Spans
 
 
-def unlabelled(ids: np.ndarray | list[int]) -> np.ndarray:
-    return ~np.asarray(ids, np.int32)
-
-
 def token_ids(example: np.ndarray) -> np.ndarray:
     return np.maximum(example, ~example)
 

@@ -1,6 +1,7 @@
 """Reading and writing a whole model."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,13 @@ def read_architecture(assets: Path) -> Any:
     return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
 
 
-def _pretrained(key: str, name: str, architecture: Any, dtype: torch.dtype) -> Any:
+def _pretrained(key: str, name: str, architecture: Any, dtype: torch.dtype, where: dict[str, Any]) -> Any:
     with source.loading(key, name):
         folder = source.readable(name)
-        original = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        original = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **where)
         architecture.vocab_size = original.vocab_size
         lm, found = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, config=architecture, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+            folder, config=architecture, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **where
         )
     if unfilled := sorted({*found["missing_keys"], *(mismatch[0] for mismatch in found["mismatched_keys"])}):
         raise InputError(
@@ -41,10 +42,15 @@ def load(assets: Path, key: str, name: str | None, dtype: torch.dtype) -> Any:
     """The transformers model that the assets describe, with the weights at `name` or random ones."""
     architecture = read_architecture(assets)
     size = architecture.vocab_size
+    where = {"revision": source.read_notes(assets).get("revision", "main")}
     if name is None or torch.get_default_device().type == "meta":
         with source.loading("model.overrides", f"a {architecture.model_type} model"):
-            return transformers.AutoModelForCausalLM.from_config(architecture, dtype=dtype)
-    lm = _pretrained(key, name, architecture, dtype)
+            lm = transformers.AutoModelForCausalLM.from_config(architecture, dtype=dtype)
+            if name:  # under FSDP, all workers must stop generating at the same tokens
+                with suppress(OSError):
+                    lm.generation_config = transformers.GenerationConfig.from_pretrained(source.readable(name), **where)
+        return lm
+    lm = _pretrained(key, name, architecture, dtype, where)
     new_rows = assets / source.NEW_ROWS
     vocabulary.resize(lm, size, storage.read_json(str(new_rows)) if new_rows.exists() else None)
     return lm

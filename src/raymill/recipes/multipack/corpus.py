@@ -43,6 +43,10 @@ class SpeechSettings:
     context: int | None
 
 
+def shards(files: Sequence[DataFile]) -> list[DataFile]:
+    return [file for file in files if _SHARD.match(storage.name(file.name).lower())]
+
+
 def groups(files: Sequence[DataFile]) -> list[Group]:
     named = defaultdict(list)
     for file in files:
@@ -91,6 +95,7 @@ class _Row:
     piece: tables.Slice
     number: int
     found: _Found
+    path: str
     transcript: str
     codes: int = 0
 
@@ -103,9 +108,23 @@ def _rows(group: Group, entries: _Entries, settings: SpeechSettings, problems: l
                 if isinstance(record, InputError):
                     raise record
                 path, transcript = (tables.text_field(record, column) for column in columns)
-                yield _Row(piece, number, entries.find(path), transcript)
+                yield _Row(piece, number, entries.find(path), path.replace("\\", "/"), transcript)
             except InputError as error:
                 problems.append(f"{piece.where(number)}: {error}")
+
+
+def _without_rivals(rows: list[_Row], entries: _Entries, problems: list[str]) -> Iterator[_Row]:
+    """A row whose own entry is missing must not take another's by its stem, nor a copy of a table repeat the rows."""
+    owners: dict[_Found, _Row] = {}
+    for row in sorted(rows, key=lambda row: not f"/{row.path}".endswith(f"/{row.found[1].name}")):
+        owners.setdefault(row.found, row)
+    for row in rows:
+        owner = owners[row.found]
+        if (owner.path, owner.piece.location) == (row.path, row.piece.location):
+            yield row
+        else:
+            taken = f"{entries.where(row.found)}, which belongs to {owner.piece.where(owner.number)}"
+            problems.append(f"{row.piece.where(row.number)}: {row.path} matches only {taken}")
 
 
 def _count_codes(group: Group, entries: _Entries, rows: list[_Row], vocab: int, problems: list[str]) -> None:
@@ -128,7 +147,7 @@ def _count_codes(group: Group, entries: _Entries, rows: list[_Row], vocab: int, 
 def _scan(group: Group, settings: SpeechSettings, target: str) -> Part:
     problems: list[str] = []
     entries, encoder = _Entries(group.archives), load_encoder(settings.assets)
-    rows = list(_rows(group, entries, settings, problems))
+    rows = list(_without_rivals(list(_rows(group, entries, settings, problems)), entries, problems))
     _count_codes(group, entries, rows, settings.format.vocab, problems)
     rows = [row for row in rows if row.codes]
     records: list[tuple[int, ...]] = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from raymill import storage
 from raymill.data.examples import Corpus, Examples
 from raymill.data.files import DataFile, find_files, with_suffix
 from raymill.data.index import Indexer
+from raymill.data.splits import split_files, validation_files
 from raymill.engine.recipe import Goal, Scores, Scoring
 from raymill.errors import InputError, blame
 from raymill.formats import tables, zips
@@ -24,6 +26,7 @@ from raymill.recipes.multipack.settings import Config
 from raymill.recipes.multipack.speech import PromptFormat, Utterances
 
 _SUFFIXES = (*tables.SUFFIXES, ".zip")
+_UNREAD_SUFFIXES = (".json", ".gz", ".zst", ".csv", ".tsv", ".txt", ".arrow", ".tar")
 
 
 class Multipack(CausalRecipe[Config]):
@@ -32,10 +35,14 @@ class Multipack(CausalRecipe[Config]):
     goals: ClassVar[Mapping[str, Goal]] = {**CausalRecipe.goals, "val_wer": Goal("min"), "val_cer": Goal("min")}
 
     def index(self, indexer: Indexer) -> Corpus:
-        files, source = indexer.find("data.path", self.config.data.path, _SUFFIXES), self.open_source()
+        files, source = self._find(indexer, "data.path", self.config.data.path), self.open_source()
         if not self._is_speech(files):
             source.notes.pop("speech", None)
-            return self.corpus(indexer, source, *self.index_text(indexer, files, source))
+            files, val_files = split_files(indexer, files, self.config.data.val_path, partial(self._find, indexer))
+            texts, documents = self.index_text(indexer, files, source)
+            if not val_files:
+                return self.corpus(indexer, source, texts, documents)
+            return Corpus(texts, self.index_text(indexer, val_files, source)[0], indexer.share(source.write))
         groups = self._groups("data.path", files)
         if not (training := [group for group in groups if group.split == "train"]):
             raise InputError(f"data.path: {self.config.data.path} holds no {{locale}}-train.parquet")
@@ -43,22 +50,43 @@ class Multipack(CausalRecipe[Config]):
         dev = [group for group in groups if group.split == "dev" and not self.config.data.val_path]
         val = self._utterances(indexer, dev, source) if dev else None
         source.notes["longest_transcript"] = int(train.transcripts.size.max(initial=0)) // 4
-        return Corpus(train, val, indexer.share(source.write)) if dev else self.corpus(indexer, source, train, None)
+        if dev:
+            return Corpus(train, val, indexer.share(source.write))
+        # Transcripts of one recording stay on one side of a split.
+        return self.corpus(indexer, source, train, train.entries.file << 44 | train.entries.offset)
 
     def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
-        files = indexer.find(key, location, _SUFFIXES)
+        files = self._find(indexer, key, location)
         if self._is_speech(files) != ("speech" in source.notes):
             raise InputError(f"{key}: {location} and the training data should both be speech or both be text")
         if not self._is_speech(files):
-            return self.index_text(indexer, files, source)[0]
+            return self.index_text(indexer, validation_files(indexer, files), source)[0]
         groups = self._groups(key, files)
         split = next(name for name in ("dev", "test", "train") if any(group.split == name for group in groups))
-        return self._utterances(indexer, [group for group in groups if group.split == split], source)
+        chosen = [group for group in groups if group.split == split]
+        indexer.notices.append(f"{key}: validating on the {split} split of {len(chosen)} of its locales")
+        return self._utterances(indexer, chosen, source)
+
+    def _find(self, indexer: Indexer, key: str, location: str) -> list[DataFile]:
+        """The files to read. The user is told of others that look like data."""
+        files = indexer.find(key, location, _SUFFIXES)
+        files = corpus.shards(files) or files if self._is_speech(files) else with_suffix(files, tables.SUFFIXES)
+        if unread := set(indexer.find(key, location, (*_SUFFIXES, *_UNREAD_SUFFIXES))) - set(files):
+            first = min(file.name for file in unread)
+            indexer.notices.append(
+                f"{key}: {len(unread):,} of its files are not read, by their names; the first: {first}"
+            )
+        return files
 
     def _is_speech(self, files: Sequence[DataFile]) -> bool:
         """By the first record, so that a speech corpus without its zips is not read as text."""
         column = self.config.data.path_column
-        return bool(with_suffix(files, (".zip",))) or column in first_record(files, [column])
+        records = with_suffix(files, tables.SUFFIXES)
+        return (
+            not records
+            or bool(with_suffix(corpus.shards(files), (".zip",)))
+            or column in first_record(records, [column])
+        )
 
     def _groups(self, key: str, files: Sequence[DataFile]) -> list[corpus.Group]:
         groups, wanted = corpus.groups(files), self.config.data.locales
