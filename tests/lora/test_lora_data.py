@@ -14,7 +14,7 @@ from raymill.api.loading import load_recipe
 from raymill.api.training import index
 from raymill.recipes.causal.source import END_OF_TEXT as END
 from raymill.recipes.causal.tokens import token_ids
-from raymill.recipes.lora import demo
+from raymill.recipes.lora import demo, songs
 from raymill.recipes.lora.blocks import cuts
 
 # Events that are prefixes and suffixes of others, and a measure that is longer than a block.
@@ -146,6 +146,35 @@ def test_folders_that_datasets_saved(base, tmp_path):
         read(save_to_disk(tmp_path / "other", input_ids=[[1, 2], [1, 50_000]]), base)
     with pytest.raises(raymill.InputError, match=r"data\.extend_tokenizer: needs songs"):
         read(tmp_path / "ids", base, "data.extend_tokenizer=true")
+
+
+def test_a_folder_without_a_state_is_read_beside_one_that_has_it(base, tmp_path):
+    save_to_disk(tmp_path / "ids/first", input_ids=[[1, 2]])
+    bare = save_to_disk(tmp_path / "ids/second", input_ids=[[3, 4]])
+    for name in ("state.json", "cache-1234.arrow"):
+        (bare / name).unlink()
+    assert [block.tolist() for block in read(tmp_path / "ids", base)[1]] == [[1, 2], [3, 4]]
+
+
+def test_the_limit_on_distinct_events_holds_for_the_whole_corpus(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("raymill.recipes.lora.blocks.MAX_EVENTS", 5)
+    monkeypatch.setattr(songs, "_GROUP_BYTES", 1)
+    (folder := tmp_path / "songs").mkdir()
+    for number in range(4):
+        (folder / f"{number}.txt").write_text(f"start\nwait:{number}\nend")
+    with pytest.raises(raymill.InputError, match="there are over 5 distinct events"):
+        read(folder, base, "data.extend_tokenizer=true")
+
+
+def test_val_path_is_not_trained_on_and_listed_songs_are_not_split_by_name(base, tmp_path):
+    (folder := tmp_path / "songs").mkdir()
+    names = ["other", "test", "train"]
+    for name in names:
+        (folder / f"{name}.tokens.txt").write_text(f"{name}\nend")
+    (folder / METADATA).write_text(json.dumps({f"{name}.tokens.txt": {} for name in names}))
+    tokenizer, train, val = read(folder, base, f"data.val_path={folder}/other.tokens.txt")
+    assert songs_of(tokenizer, train) == [["test", "end"], ["train", "end"]]
+    assert songs_of(tokenizer, val) == [["other", "end"]]
 
 
 def test_a_chat_labels_the_assistants_turns_and_their_end_marks(base, tmp_path):

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,15 +10,17 @@ import safetensors.torch
 import tiny
 import torch
 import transformers
+import yaml
 from support import assert_same_curve, assert_survives_sigkill, rows
 
 import raymill
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
 from raymill.config.loading import read_values
+from raymill.config.reference import starter
 from raymill.recipes.causal.words import Words
 from raymill.recipes.lora import demo
-from raymill.recipes.lora.composing import Ban, token_texts
+from raymill.recipes.lora.composing import Ban, NewEvent, token_texts
 from raymill.recipes.lora.recipe import Lora
 
 GPT2 = {"n_embd": 32, "n_head": 2, "n_layer": 2, "n_positions": 48}
@@ -148,6 +151,49 @@ def test_a_ban_holds_however_a_name_is_spelled(folder):
         return words.backend.decode(scores[0].isinf().nonzero().flatten().tolist())
 
     assert [banned(text) for text in ("wait:240 drum", "a bas", "a dru", "nfx:eardrum", "a ")] == ["s", "s", "", "", ""]
+
+
+def test_added_runs_of_white_space_are_not_taken_for_events(folder):
+    words = Words((folder / "tied/tokenizer.json").read_text())
+    words.backend.add_tokens(["  ", "\n\n"])
+    rule = NewEvent(words, token_texts(words), 256)
+    first, second = (rule(torch.zeros(1, 1), torch.zeros(1, 300))[0].isfinite() for _ in range(2))
+    assert first[words.opening([" "])[0]].all()
+    assert not first[words.opening(["a"])[0]].any()
+    assert second.all()
+
+
+def test_an_adapter_names_the_commit_of_a_hub_model_and_of_no_other(folder, tmp_path, monkeypatch):
+    cached, commit = tmp_path / "hub/models--tiny--base", "c0" * 20
+    shutil.copytree(folder / "tied", cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def trained(name, *keys):
+        raymill.train(config(folder, tmp_path / name, "train.max_steps=1", *keys))
+        return tmp_path / name / "model"
+
+    hub, whole = trained("adapter", "model.name=tiny/base"), trained("whole", "model.name=tiny/base", "model.lora=null")
+    adapters = hub, trained("on", f"model.init_from={hub}"), trained("local", f"model.name={whole}")
+    revisions = [json.loads((adapter / "adapter_config.json").read_text())["revision"] for adapter in adapters]
+    assert revisions == [commit, commit, None]
+
+
+def test_all_linear_is_refused_on_an_adapter_that_has_fewer_layers(folder, tmp_path):
+    every, one_step = "model.lora.targets=all-linear", "train.max_steps=1"
+    raymill.train(config(folder, tmp_path / "few", one_step))
+    with pytest.raises(raymill.InputError, match=r"model\.lora\.targets: the adapter in .* adapts c_attn"):
+        raymill.train(config(folder, tmp_path / "refused", every, f"model.init_from={tmp_path}/few"))
+    first = raymill.train(config(folder, tmp_path / "all", every, one_step))
+    second = raymill.train(config(folder, tmp_path / "on", every, one_step, f"model.init_from={tmp_path}/all"))
+    assert second["trained_parameters"] == first["trained_parameters"]
+
+
+def test_the_starter_config_leaves_the_rate_to_follow_the_adapter():
+    values = yaml.safe_load(starter("lora", Lora.schema))
+    assert [load_recipe(values, keys).config.train.lr for keys in ([], ["model.lora=null"])] == [1e-3, 2e-5]
 
 
 def test_defaults(folder):

@@ -8,6 +8,7 @@ import peft
 import safetensors.torch
 import torch
 from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import check_target_module_exists
 from transformers.pytorch_utils import Conv1D
 
 from raymill import storage
@@ -20,11 +21,15 @@ _WEIGHTS = "adapter_model.safetensors"
 _PREFIX, _ADDED = "base_model.model.", ".token_adapter.trainable_tokens_delta"
 
 
-def _check_targets(lm: Any, targets: list[str]) -> None:
+def _linear_layers(lm: Any) -> list[str]:
     head = lm.get_output_embeddings()
-    layers = [
+    return [
         name for name, layer in lm.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head
     ]
+
+
+def _check_targets(lm: Any, targets: list[str]) -> None:
+    layers = _linear_layers(lm)
     # peft is content when any one of the targets matches.
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in layers):
@@ -59,6 +64,15 @@ def _layer_names(lm: Any) -> list[str]:
     return [names[layer] for layer in vocabulary.layers(lm)[: 1 if vocabulary.is_tied(lm) else 2]]
 
 
+def _adapts(lm: Any, config: Any, targets: list[str]) -> bool:
+    if targets != ["all-linear"]:
+        return set(targets) == set(config.target_modules)
+    # peft turns some targets of a mixture of experts into `target_parameters`, under other names.
+    return bool(config.target_parameters) or all(
+        check_target_module_exists(config, name) for name in _linear_layers(lm)
+    )
+
+
 @torch.no_grad()
 def restore(lm: Any, folder: Path, lora: Lora | None) -> None:
     """Loads an adapter that `save` wrote: to train it on, or with `lora` null merged into the weights."""
@@ -67,7 +81,7 @@ def restore(lm: Any, folder: Path, lora: Lora | None) -> None:
     if lora:
         if (lora.r, lora.alpha) != (config.r, config.lora_alpha):
             raise InputError(f"model.lora: the adapter in {folder} has r {config.r} and alpha {config.lora_alpha}")
-        if lora.targets not in (None, ["all-linear"]) and set(lora.targets or ()) != set(config.target_modules):
+        if lora.targets and not _adapts(lm, config, lora.targets):
             adapted = ", ".join(sorted(config.target_modules))
             raise InputError(f"model.lora.targets: the adapter in {folder} adapts {adapted}")
         config.lora_dropout = lora.dropout
@@ -100,6 +114,8 @@ def save(model: CausalLM, folder: Path) -> None:
     stored = peft.get_peft_model_state_dict(lm, save_embedding_layers=False)
     config = peft.LoraConfig.from_peft_type(**lm.peft_config["default"].to_dict())
     config.base_model_name_or_path, config.inference_mode = model.base, True
+    # A folder's notes may name the commit of the hub model from which it was fine-tuned.
+    config.revision = None if source.is_location(model.base or "") else model.notes.get("revision")
     if (first := model.notes.get("added_from")) is not None:
         names = _layer_names(lm)
         stored |= {name + _ADDED: lm.get_submodule(name).added for name in names}

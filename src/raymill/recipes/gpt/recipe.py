@@ -1,5 +1,6 @@
 """The gpt recipe."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +8,13 @@ from raymill import storage
 from raymill.data.examples import Corpus, Examples
 from raymill.data.files import DataFile, list_files, with_suffix
 from raymill.data.index import Indexer
+from raymill.data.splits import split_files, validation_files
 from raymill.errors import InputError
 from raymill.formats import tables
 from raymill.recipes.causal.encoding import Encoder
 from raymill.recipes.causal.model import CausalLM
 from raymill.recipes.causal.recipe import CausalRecipe
 from raymill.recipes.causal.source import Source, load_tokenizer
-from raymill.recipes.causal.splits import own_split
 from raymill.recipes.gpt import bpe, demo, model, texts
 from raymill.recipes.gpt.settings import Config
 from raymill.recipes.gpt.windows import Stream, StreamSettings, Windows, index_streams
@@ -24,11 +25,8 @@ class Gpt(CausalRecipe[Config]):
 
     def index(self, indexer: Indexer) -> Corpus:
         data = self.config.data
-        files, val_files = own_split(indexer, _find(indexer, "data.path", data.path))
-        if data.val_path:
-            val_files = _validation_files(indexer, "data.val_path", data.val_path)
-            named = {file.location for file in val_files}
-            files = [file for file in files if file.location not in named] or files
+        find = partial(_find, indexer)
+        files, val_files = split_files(indexer, find("data.path", data.path), data.val_path, find)
         fraction = 0.0 if val_files else data.val_fraction
         if self.start:
             source = self.open_source()
@@ -49,7 +47,7 @@ class Gpt(CausalRecipe[Config]):
         return Corpus(Windows(train, data.max_length, ring=True), val, indexer.share(source.write))
 
     def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
-        stream, _ = self._streams(indexer, _validation_files(indexer, key, location), 0.0, source)
+        stream, _ = self._streams(indexer, validation_files(indexer, _find(indexer, key, location)), 0.0, source)
         return Windows(stream, self.config.data.max_length, ring=False)
 
     def _streams(self, indexer: Indexer, files: list[DataFile], fraction: float, source: Source) -> list[Stream]:
@@ -71,12 +69,6 @@ class Gpt(CausalRecipe[Config]):
     @classmethod
     def demo(cls, folder: Path) -> dict[str, Any]:
         return demo.write(folder)
-
-
-def _validation_files(indexer: Indexer, key: str, location: str) -> list[DataFile]:
-    """Of a data set that has a split, its validation part."""
-    others, val = own_split(indexer, _find(indexer, key, location))
-    return val or others
 
 
 def _find(indexer: Indexer, key: str, location: str) -> list[DataFile]:

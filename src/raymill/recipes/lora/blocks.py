@@ -1,7 +1,7 @@
 """Songs to blocks of tokens. Each distinct event is tokenized once."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -79,19 +79,26 @@ def index_songs(
     return stored_tokens(indexer, indexer.scan(files, settings, lambda: tasks), None)
 
 
+def _limit_events(count: int, where: str) -> None:
+    if count > MAX_EVENTS:
+        raise InputError(f"data.extend_tokenizer: {where}, there are over {MAX_EVENTS:,} distinct events")
+
+
 def _collect(group: Songs, target: str) -> Part:
     first, later = set[str](), set[str]()
     for where, events in group.songs([]):  # bad songs are reported when they are tokenized
         first.update(events[:1])
         later.update(events[1:])
-        if len(first) + len(later) > MAX_EVENTS:
-            raise InputError(f"data.extend_tokenizer: up to {where}, there are over {MAX_EVENTS:,} distinct events")
+        _limit_events(len(first) + len(later), f"up to {where}")
     storage.write_bytes(target, json.dumps(sorted([*first, *(f" {event}" for event in later)])).encode())
     return Part({})
 
 
-def spellings(indexer: Indexer, files: Sequence[DataFile], column: str) -> set[str]:
+def spellings(indexer: Indexer, files: Sequence[DataFile], column: str, listed: Iterable[str]) -> set[str]:
     """The distinct events as they stand in the text: after a space, or bare at a song's beginning."""
     tasks = [partial(_collect, group) for group in in_groups(files, column)]
-    written = indexer.scan(files, ("events", column), lambda: tasks).written
-    return {spelling for location in written for spelling in storage.read_json(location)}
+    found = {f" {event}" for event in listed}
+    for location in indexer.scan(files, ("events", column), lambda: tasks).written:
+        found.update(storage.read_json(location))
+        _limit_events(len(found), "in the songs and their list of events together")
+    return found

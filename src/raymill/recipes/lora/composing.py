@@ -26,7 +26,12 @@ class NewEvent(transformers.LogitsProcessor):
     """The first token begins an event or ends the song. Where each event has a token, so do all that follow."""
 
     def __init__(self, words: Words, texts: Sequence[str], eos: int) -> None:
-        added = [token for token in words.backend.get_added_tokens_decoder() if texts[token].startswith(" ")]
+        # Tokenizers such as Pythia's come with added tokens for runs of white space, which are no events.
+        added = [
+            token
+            for token in words.backend.get_added_tokens_decoder()
+            if texts[token][:1] == " " and texts[token].strip()
+        ]
         self._allowed = [eos, *(added or (token for token, text in enumerate(texts) if text.startswith(" ")))]
         self._always, self._due = bool(added), True
 

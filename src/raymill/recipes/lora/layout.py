@@ -7,9 +7,9 @@ from typing import Literal
 from raymill import storage
 from raymill.data.files import DataFile, with_suffix
 from raymill.data.index import Indexer
+from raymill.data.splits import own_split
 from raymill.errors import InputError
 from raymill.formats import tables
-from raymill.recipes.causal.splits import own_split
 from raymill.recipes.lora import pretokenized, songs
 
 _SUFFIXES = (".txt", ".json", ".arrow", *tables.SUFFIXES)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from raymill import storage
-from raymill.data.files import DataFile
+from raymill.data.files import DataFile, with_suffix
 from raymill.data.index import Indexer, Part
 from raymill.errors import InputError, blame
 from raymill.recipes.causal.text import TokenWriter, stored_tokens
@@ -26,15 +26,19 @@ class IdSettings:
 
 
 def shards(files: Sequence[DataFile]) -> list[DataFile]:
-    """Those that the folders' state.json name: `datasets` leaves its own caches beside them."""
-    named: set[str] = set()
-    for state in (file.location for file in files if storage.name(file.name) == "state.json"):
+    """In a folder with a state.json, only those that it names: `datasets` leaves its own caches beside them."""
+    states = [file.location for file in files if storage.name(file.name) == "state.json"]
+    described = set(map(storage.parent, states))
+    named = {
+        file.location for file in with_suffix(files, (".arrow",)) if storage.parent(file.location) not in described
+    }
+    for state in states:
         with blame(f"{state}: lists no `_data_files`", KeyError, TypeError):
             listed = storage.read_json(state)["_data_files"]
             named |= {storage.join(storage.parent(state), shard["filename"]) for shard in listed}
     for missing in sorted(named - {file.location for file in files}):
         raise InputError(f"{missing}: is listed in state.json, and is missing")
-    return [file for file in files if file.location in named or (not named and file.name.lower().endswith(".arrow"))]
+    return [file for file in files if file.location in named]
 
 
 def _rows(location: str) -> Iterator[dict[str, Any]]:

@@ -65,11 +65,11 @@ class Lora(CausalRecipe[Config]):
     def _extend(self, indexer: Indexer, found: Layout, source: Source) -> None:
         if found.kind != "songs":
             raise InputError(f"data.extend_tokenizer: needs songs of events, and {self.config.data.path} holds none")
-        listed = {f" {event}" for file in found.event_lists for event in songs.listed_events(file)}
+        listed = [event for file in found.event_lists for event in songs.listed_events(file)]
         if found.event_lists:
             indexer.entry(found.event_lists, None)  # they decide the ids, so a resumed run must have the same
-        seen = blocks.spellings(indexer, found.train + found.val, self.config.data.text_column)
-        extension.extend(source, listed | seen)
+        spellings = blocks.spellings(indexer, found.train + found.val, self.config.data.text_column, listed)
+        extension.extend(source, spellings)
 
     def _examples(
         self, indexer: Indexer, kind: str, files: Sequence[DataFile], source: Source

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
+from raymill.config.schema import VARIES, listed
 from raymill.recipes.causal import settings as causal
 
 _FULL_RATE = 2e-5
@@ -13,14 +14,10 @@ Instrument = Literal[
 ]
 
 
-def _listed(value: Any) -> Any:
-    return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
-
-
 class Data(causal.Data):
     max_length: Annotated[int, Field(ge=2)] = 384
     """The most tokens of a block."""
-    genres: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(_listed)] = None
+    genres: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(listed)] = None
     """Use the songs that have any of these genres, such as `rock`; by default all."""
     extend_tokenizer: bool = False
     """Make each event one token."""
@@ -34,14 +31,14 @@ class Model(causal.Pretrained):
 class Train(causal.Train):
     epochs: PositiveInt = 10
     batch_size: PositiveInt = 64
-    lr: PositiveFloat = 1e-3
+    lr: PositiveFloat = Field(default=1e-3, json_schema_extra=VARIES)
     """The peak learning rate. Without an adapter, the default is 2e-5."""
     schedule: Literal["constant", "linear", "cosine"] = "linear"
     decay_norms: bool = False
 
 
 class Generate(causal.Generate):
-    ban: Annotated[list[Instrument], BeforeValidator(_listed)] = Field(default=[])
+    ban: Annotated[list[Instrument], BeforeValidator(listed)] = Field(default=[])
     """Instruments that get no events; `clean` and `distorted` stand for all such guitars."""
 
 

@@ -10,9 +10,9 @@ from raymill.data.examples import Examples, held_out, split
 from raymill.data.files import DataFile
 from raymill.data.index import Index, Indexer, Part
 from raymill.data.records import Records, index_records, record_files
+from raymill.data.splits import split_files, validation_files
 from raymill.errors import InputError, blame
 from raymill.formats import tfexample
-from raymill.recipes.causal.splits import own_split
 from raymill.recipes.seq2seq import inventory
 from raymill.recipes.seq2seq.layout import DESCRIPTION, SEGMENTS, SOURCE, Layout
 from raymill.recipes.seq2seq.segments import Segments, find_decoder, in_reads
@@ -124,22 +124,14 @@ def _validation(indexer: Indexer, files: Sequence[DataFile], data: Data, layout:
     return _usable(indexer, _segments(indexer, files, data, layout), data, grouped=False)[0]
 
 
-def _validation_files(indexer: Indexer, key: str, location: str) -> list[DataFile]:
-    others, val = own_split(indexer, _files(indexer, key, location))
-    return val or others
-
-
 def validation_at(indexer: Indexer, location: str, data: Data, layout: Layout) -> Examples:
-    return _validation(indexer, _validation_files(indexer, "--data", location), data, layout)
+    return _validation(indexer, validation_files(indexer, _files(indexer, "--data", location)), data, layout)
 
 
 def index(indexer: Indexer, data: Data, known: Layout | None) -> tuple[Examples, Examples | None, Layout]:
     """The training and validation examples, and what they hold. `known` is what an earlier model was trained on."""
-    files, val_files = own_split(indexer, _files(indexer, "data.path", data.path))
-    if data.val_path:
-        val_files = _validation_files(indexer, "data.val_path", data.val_path)
-        held = {file.location for file in val_files}
-        files = [file for file in files if file.location not in held] or files
+    find = partial(_files, indexer)
+    files, val_files = split_files(indexer, find("data.path", data.path), data.val_path, find)
     segments = _segments(indexer, files, data, known)
     layout = segments.decoder.layout
     examples, recordings = _usable(indexer, segments, data, grouped=bool(data.val_fraction and not val_files))
