@@ -82,7 +82,7 @@ def test_damage_is_an_input_error_and_takes_no_memory(changes):
     assert peak < 1 << 20
 
 
-@pytest.mark.parametrize("value", [np.int64(3), print, {1, 2}, torch.nn.Linear(1, 1)], ids=type)
+@pytest.mark.parametrize("value", [np.int64(3), len, {1, 2}, torch.nn.Linear(1, 1)], ids=type)
 def test_other_objects_are_refused(value):
     with pytest.raises(InputError, match="plain values"):
         tensors.load(saved({"codes": value}))

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,11 +22,16 @@ from raymill.errors import InputError
 Location = str | os.PathLike[str]
 
 
+def _saved(recipe: Recipe[Any, Any]) -> Path:
+    assert recipe.start
+    return storage.local_folder(recipe.start)
+
+
 def _runner(recipe: Recipe[Any, Any], overrides: Sequence[str]) -> Runner:
     # The device of the training may not be this machine's.
     chosen = any(override.startswith("scale.device=") for override in overrides)
     device = hardware.local_device(recipe.config.scale.device if chosen else "auto")
-    return Runner(recipe, storage.local_folder(recipe.start), Team(device))
+    return Runner(recipe, _saved(recipe), Team(device))
 
 
 def evaluate(run: Location, overrides: Sequence[str] = (), *, data: Location | None = None) -> dict[str, float]:
@@ -50,7 +56,7 @@ def evaluate(run: Location, overrides: Sequence[str] = (), *, data: Location | N
         for notice in indexer.notices:
             plain_console().print(notice)
         runner = _runner(recipe, overrides)
-        scoring = recipe.scoring(storage.local_folder(recipe.start))
+        scoring = recipe.scoring(_saved(recipe))
         return evaluation.evaluate(runner, examples, memory.micro_batch_size(runner, examples), scoring).metrics
 
 
@@ -74,5 +80,5 @@ def export(run: Location, output: Location | None = None, overrides: Sequence[st
     if output is not None and storage.exists(target) and (not storage.is_folder(target) or storage.list_names(target)):
         raise InputError(f"--output: {target} exists and is not an empty folder")
     with open_model(source, overrides) as recipe, storage.open_folder(target) as folder:
-        recipe.export(recipe.build(storage.local_folder(recipe.start), torch.float32).eval(), folder)
+        recipe.export(recipe.build(_saved(recipe), torch.float32).eval(), folder)
     return target

@@ -119,7 +119,10 @@ def _embed(cpus: int) -> Iterator[Session]:
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
             "NCCL_SOCKET_IFNAME": _LOOPBACK,
         }
+        forget_token = ray._raylet.AuthenticationTokenLoader.instance().reset_cache  # it may hold an earlier Ray's
+        stack.callback(forget_token)
         stack.enter_context(environment(private))
+        forget_token()
         stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False  # it was read when Ray was imported
         workers: list[psutil.Process] = []

@@ -29,13 +29,18 @@ def validation_files(indexer: Indexer, files: Sequence[DataFile]) -> list[DataFi
     return val or others
 
 
+def apart_from(train: list[DataFile], val: Sequence[DataFile]) -> list[DataFile]:
+    """What lies at `data.val_path` is not trained on, unless it is all there is."""
+    held_out = {file.location for file in val}
+    return [file for file in train if file.location not in held_out] or train
+
+
 def split_files(
     indexer: Indexer, files: Sequence[DataFile], val_path: str | None, find: Callable[[str, str], Sequence[DataFile]]
 ) -> tuple[list[DataFile], list[DataFile]]:
-    """Training and validation files. What lies at `data.val_path` is not trained on, unless it is all there is."""
+    """Training and validation files. `find` takes a key and a location."""
     train, val = own_split(indexer, files)
     if val_path:
         val = validation_files(indexer, find("data.val_path", val_path))
-        held_out = {file.location for file in val}
-        train = [file for file in train if file.location not in held_out] or train
+        train = apart_from(train, val)
     return train, val

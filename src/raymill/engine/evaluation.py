@@ -19,7 +19,7 @@ from raymill.engine.rungs import missing_metric
 from raymill.errors import InputError
 
 KEPT_SAMPLES = 16
-FEWEST_EXAMPLES = 16
+_FEWEST_EXAMPLES, _FEWEST_TO_STOP_BY = 16, 64
 _RUNG_EXAMPLES = 512
 # A forward pass costs about a third of a training step, so this keeps evaluation near a tenth of a run.
 _TOKENS_PER_TRAINED_TOKEN = 0.3
@@ -32,10 +32,10 @@ class Evaluation:
     seconds: float = 0.0
 
 
-def periodic_subset(examples: Examples, trained_tokens: float) -> Examples:
+def periodic_subset(examples: Examples, trained_tokens: float, stopping_early: bool) -> Examples:
     """The fixed examples that are evaluated after each `trained_tokens` of training."""
     affordable = int(trained_tokens * _TOKENS_PER_TRAINED_TOKEN / max(1.0, float(examples.lengths.mean())))
-    return examples.sample(max(FEWEST_EXAMPLES, affordable))
+    return examples.sample(max(_FEWEST_TO_STOP_BY if stopping_early else _FEWEST_EXAMPLES, affordable))
 
 
 def _together(runner: Runner, work: Callable[[], Any]) -> list[Any]:

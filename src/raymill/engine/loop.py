@@ -57,7 +57,9 @@ class _Loop:
         self.pruned: Evaluation | None = None  # the evaluation at the rung that this trial did not pass
         self.eval_every = self.settings.eval_every or job.recipe.eval_every or job.plan.steps_per_epoch
         tokens_per_step = job.corpus.train.lengths.sum() / job.plan.rows_per_epoch * self.settings.batch_size
-        self.periodic = job.corpus.val and periodic_subset(job.corpus.val, self.eval_every * tokens_per_step)
+        self.periodic = job.corpus.val and periodic_subset(
+            job.corpus.val, self.eval_every * tokens_per_step, bool(self.settings.patience)
+        )
 
     def train(self) -> None:
         job, team, progress = self.job, self.team, self.progress

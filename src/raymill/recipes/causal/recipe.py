@@ -54,6 +54,8 @@ class CausalRecipe(Recipe[C, CausalLM]):
     def open_source(self) -> Source:
         model = self.config.model
         source = Source.open(self._key, self.start or getattr(model, "name", ""), model.overrides)
+        if not source.notes.get("chat"):  # this run's data may make it a chat model
+            source.notes.pop("chat", None)
         return source if self._weights else replace(source, notes={})
 
     def row_length(self, source: Source) -> int:

@@ -11,6 +11,7 @@ from raymill import storage
 from raymill.data.examples import Corpus, Examples, split
 from raymill.data.files import DataFile
 from raymill.data.index import Indexer
+from raymill.data.splits import apart_from
 from raymill.errors import InputError
 from raymill.recipes.causal.encoding import Encoder
 from raymill.recipes.causal.model import CausalLM
@@ -32,9 +33,7 @@ class Lora(CausalRecipe[Config]):
         val_kind = found.kind
         if data.val_path:
             val_kind, files = self._validation_files(indexer, "data.val_path", data.val_path)
-            named = {file.location for file in files}
-            train = [file for file in found.train if file.location not in named] or found.train
-            found = replace(found, train=train, val=files)
+            found = replace(found, train=apart_from(found.train, files), val=files)
         if not found.train:
             chosen = f" of data.genres ({', '.join(data.genres)})" if data.genres else ""
             raise InputError(f"data.path: {data.path} holds no training data{chosen}")
