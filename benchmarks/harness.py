@@ -128,7 +128,7 @@ def compare(comparison: Comparison, setting: Setting, rounds: int) -> Iterator[s
         cells = [
             comparison.name,
             name,
-            f"{rate:,.4g} {comparison.unit}/s",
+            f"{rate:,{'.0f' if rate >= 1000 else '.4g'}} {comparison.unit}/s",
             f"{(max(measured) - min(measured)) / rate:.0%}",
         ]
         yield (

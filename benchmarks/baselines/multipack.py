@@ -45,7 +45,7 @@ def packs_in_file_order(items: list[dict[str, list[int]]]) -> list[list[dict[str
 
 
 def plain(setting: Setting, space: str, packs_per_step: int, steps: int) -> Iterator[Sample]:
-    """A padded pack with a dense block mask, all logits, and unfused AdamW."""
+    """Packs, padded to the longest, with a dense block mask, all logits, and unfused AdamW."""
     device, dtype = setting.device, torch.bfloat16 if setting.device == "cuda" else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(setting.scratch / "model", dtype=dtype).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0.01)
@@ -53,8 +53,9 @@ def plain(setting: Setting, space: str, packs_per_step: int, steps: int) -> Iter
 
     def step() -> tuple[int, float]:
         chosen = list(itertools.islice(packs, packs_per_step))
-        ids, labels, positions = (torch.full((len(chosen), PACK), fill) for fill in (0, -100, 0))
-        mask = torch.eye(PACK, dtype=torch.bool).repeat(len(chosen), 1, 1, 1)
+        width = max(sum(len(item["labels"]) for item in pack) for pack in chosen)
+        ids, labels, positions = (torch.full((len(chosen), width), fill) for fill in (0, -100, 0))
+        mask = torch.eye(width, dtype=torch.bool).repeat(len(chosen), 1, 1, 1)
         for row, pack in enumerate(chosen):
             at = 0
             for item in pack:

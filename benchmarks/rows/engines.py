@@ -1,14 +1,18 @@
 """What Ray costs: a steady step against the local engine, and a sweep against a TorchTrainer for each trial."""
 
+import csv
 import json
+import os
 import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import joblib
+
 from benchmarks.harness import Comparison, Sample, Setting
 
-TRIALS, STEPS = 16, 120
+TRIALS, STEPS = 16, 60
 RATES = [1e-3 * 1.25**number for number in range(TRIALS)]
 
 
@@ -23,10 +27,9 @@ def config(setting: Setting, **sections: Any) -> dict[str, Any]:
     return {"recipe": "gpt", "output": output, "data": data, "generate": {"length": 8}, **sections}
 
 
-def steady_steps(setting: Setting, engine: str) -> Iterator[Sample]:
-    """The second half of a run, whose steps take about a tenth of a second on CPU."""
-    import csv
-
+def steady_steps(setting: Setting, engine: str, spare_cores: int) -> Iterator[Sample]:
+    """The second half of a run, whose steps take a fraction of a second on CPU."""
+    os.environ["OMP_NUM_THREADS"] = os.environ["LOKY_MAX_CPU_COUNT"] = str(max(1, joblib.cpu_count() - spare_cores))
     import raymill
 
     while True:
@@ -100,8 +103,9 @@ def trainer_per_trial(setting: Setting) -> Iterator[Sample]:
 
 def comparisons(device: str) -> Iterator[Comparison]:
     if device == "cpu":  # the CUDA rows need no Ray
-        engines = {engine: partial(steady_steps, engine=engine) for engine in ("ray", "local")}
-        yield Comparison("engines-step", "steps", engines, write_text)
+        for name, spare in (("all-cores", 0), ("one-spare", 1)):
+            engines = {engine: partial(steady_steps, engine=engine, spare_cores=spare) for engine in ("ray", "local")}
+            yield Comparison(f"engines-step-{name}", "steps", engines, write_text)
         yield Comparison(
             "engines-sweep", "trials", {"raymill": our_sweep, "a TorchTrainer each": trainer_per_trial}, write_text
         )

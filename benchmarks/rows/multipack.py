@@ -70,6 +70,14 @@ def ours(setting: Setting) -> Iterator[Sample]:
         yield Sample(last["seconds"] - first["seconds"], last["examples"] - first["examples"], first["train_loss"])
 
 
+def ours_on_stock_products(setting: Setting) -> Iterator[Sample]:
+    """Shows how much of the lead is oneDNN's, which a GPU or another CPU will not give."""
+    from raymill.ops import linear
+
+    linear._HAS_ONEDNN = False
+    return ours(setting)
+
+
 def baseline(name: str, option: object, setting: Setting) -> Iterator[Sample]:
     from benchmarks.baselines import multipack
 
@@ -112,6 +120,8 @@ def comparisons(device: str) -> Iterator[Comparison]:
         ),
     ):
         sides = {"raymill": ours} | {side: partial(baseline, *how) for side, how in baselines.items()}
+        if device == "cpu":
+            sides["raymill without oneDNN"] = ours_on_stock_products
         sides["limit"] = partial(product_limit, needed_multiplications(SHAPES[device], codes + 2 + LABELS), 1)
         tolerance = 2e-2 if device == "cuda" else 1e-3
         yield Comparison(name, "utterances", sides, partial(prepare, codes=codes), tolerance=tolerance)
