@@ -29,7 +29,7 @@ def config(setting: Setting, **sections: Any) -> dict[str, Any]:
 
 def steady_steps(setting: Setting, engine: str, spare_cores: int) -> Iterator[Sample]:
     """The second half of a run, whose steps take a fraction of a second on CPU."""
-    os.environ["OMP_NUM_THREADS"] = os.environ["LOKY_MAX_CPU_COUNT"] = str(max(1, joblib.cpu_count() - spare_cores))
+    os.environ["OMP_NUM_THREADS"] = str(max(1, joblib.cpu_count() - spare_cores))
     import raymill
 
     while True:

@@ -1,6 +1,7 @@
 """What a cluster has or can launch, and what each worker asks of it."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,6 +68,12 @@ def uses_gpus(device: str, nodes: list[Nodes]) -> bool:
     return has_gpus and device != "cpu"
 
 
+def _own_threads(workers: int) -> int:
+    """On this machine, a worker has its share of the cores, or what the user's OMP_NUM_THREADS allows."""
+    threads, allowed = joblib.cpu_count() // workers, os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(threads, int(allowed)) if allowed.isdecimal() else threads)
+
+
 def _threads(nodes: list[Nodes], workers: int) -> int:
     sizes = range(1, int(max(node.cpus for node in nodes)) + 1)
     return max((size for size in sizes if room(nodes, size, 0) >= workers), default=1)
@@ -82,7 +89,7 @@ def place(scale: Scale, session: Session) -> Placement:
     if on_gpus:
         return Placement(0, 1, max(1, min(4, *(int(node.cpus // node.gpus) for node in nodes if node.gpus))))
     if session.embedded:
-        return Placement(1, 0, max(1, joblib.cpu_count() // scale.workers))
+        return Placement(1, 0, _own_threads(scale.workers))
     threads = _threads(nodes, scale.workers)
     # The threads go by the nodes alone, so that a run gives the same bits whatever else is on the cluster.
     free = ray.available_resources().get("CPU", 0) >= threads * scale.workers
@@ -98,9 +105,7 @@ def share(scale: Scale, session: Session, gpus: float, most: int) -> tuple[Place
         return Placement(0, gpus, max(1, int(alone.threads * gpus))), max(1, min(most, trials))
     trials = max(1, min(most, room(nodes, 1, 0) // scale.workers))
     workers = trials * scale.workers
-    return Placement(
-        1, 0, max(1, joblib.cpu_count() // workers) if session.embedded else _threads(nodes, workers)
-    ), trials
+    return Placement(1, 0, _own_threads(workers) if session.embedded else _threads(nodes, workers)), trials
 
 
 def on_draining_node() -> bool:
