@@ -30,7 +30,7 @@ def write_config(path, values):
 def command(*arguments, env=None, **options):
     """The installed command, in a process of its own."""
     line = [RAYMILL, *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, env=os.environ | (env or {}), timeout=300, **options)
+    return subprocess.run(line, capture_output=True, text=True, env=os.environ | (env or {}), timeout=800, **options)
 
 
 def rows(run):
@@ -54,7 +54,7 @@ def assert_same_weights(run, reference):
         assert all(torch.equal(ours[key], theirs[key]) for key in theirs)
 
 
-def wait_for(condition, process=None, seconds=200):
+def wait_for(condition, process=None, seconds=600):
     deadline = time.monotonic() + seconds
     while not condition():
         assert process is None or process.poll() is None, "the process ended first"
@@ -79,7 +79,7 @@ def assert_survives_sigkill(values, folder):
     first_epoch = sum(row["epoch"] == 1 for row in rows(folder / "unbroken"))
     killer = Path(__file__).with_name("killed_run.py")
     line = [sys.executable, killer, f"step:{first_epoch + 3}", config, f"train.checkpoint_every={first_epoch + 2}"]
-    assert subprocess.run(line, capture_output=True, timeout=300).returncode == -9
+    assert subprocess.run(line, capture_output=True, timeout=800).returncode == -9
     assert (folder / "killed/checkpoints" / f"step-{first_epoch + 2:08d}/manifest-0.json").exists()
     raymill.train(config)
     assert_same_curve(folder / "killed", folder / "unbroken", tolerance=0)

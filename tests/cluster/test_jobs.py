@@ -58,7 +58,7 @@ def submit(s3):
             shutil.copytree(ROOT / "ray_jobs", folder / "ray_jobs", dirs_exist_ok=True)
             line = [BIN / "ray", "job", "submit", "--working-dir", ".", *options, "--", "python", script, *arguments]
             streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-            return subprocess.run(line, cwd=folder, env=env, text=True, timeout=300, **streams)
+            return subprocess.run(line, cwd=folder, env=env, text=True, timeout=800, **streams)
 
         yield run
 

@@ -83,9 +83,9 @@ def test_a_lost_node_and_a_drained_one_are_replaced_with_the_same_weights(cluste
 
 
 def test_an_elastic_run_shrinks_and_grows(cluster, tmp_path, capsys):
-    raymill.train(values(tmp_path, "local", "scale.engine=local", "train.epochs=8"))
+    raymill.train(values(tmp_path, "local", "scale.engine=local", "train.epochs=20"))
     with ThreadPoolExecutor(1) as pool:
-        run = pool.submit(raymill.train, values(tmp_path, "run", *SLOW, "scale.min_workers=1", "train.epochs=8"))
+        run = pool.submit(raymill.train, values(tmp_path, "run", *SLOW, "scale.min_workers=1", "train.epochs=20"))
         wait_for(lambda: logged_steps(tmp_path / "run") > 2 or run.done())
         cluster.remove_node(next(iter(cluster.worker_nodes)))
         reached = logged_steps(tmp_path / "run")

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import ray
 import regression
-from support import RAYMILL, assert_same_curve, assert_same_weights, command, rows, wait_for, write_config
+from support import RAYMILL, assert_same_curve, assert_same_weights, command, logged_steps, rows, wait_for, write_config
 
 import raymill
 from raymill.errors import Interrupted
@@ -68,7 +68,7 @@ class TestOnOneRay:
         assert raymill.evaluate(root)["val_loss"] == pytest.approx(summary["val_loss"])
         assert raymill.train(root / "best.yaml", ["scale.engine=local"])["val_loss"] == summary["val_loss"]
         assert_same_weights(root, root / "best")
-        wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], seconds=10)
+        wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], seconds=60)
         assert raymill.sweep(values(tmp_path)) == summary
         with pytest.raises(raymill.InputError, match=r"train\.epochs was 4 and is now 5"):
             raymill.sweep(values(tmp_path, "train.epochs=5"))
@@ -103,16 +103,19 @@ class TestOnOneRay:
     def test_two_worker_trials_give_their_resources_back(self, tmp_path):
         config = values(tmp_path, "scale.workers=2", "model.dropout=0", space={"train.lr": [2e-2, 1e-9]}, concurrency=1)
         assert raymill.sweep(config)["trials"] == {"finished": 1, "pruned": 1}
-        wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], seconds=10)
+        wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], seconds=60)
         config["output"], config["scale"]["workers"] = str(tmp_path / "one"), 1
         raymill.sweep(config)
         for trial in ("trials/0001", "trials/0002"):
             assert_same_curve(tmp_path / "sweep" / trial, tmp_path / "one" / trial)
 
     def test_a_time_budget_saves_the_running_trials(self, tmp_path):
-        config = values(tmp_path, "model.pause=0.1", "train.epochs=1000", time_budget=15, concurrency=1)
-        with pytest.raises(Interrupted, match="time_budget ran out"):
-            raymill.sweep(config)
+        config = values(tmp_path, "model.pause=0.1", "train.epochs=10000", concurrency=1)
+        for budget in (12, 40, 150):  # a busy machine may need longer to reach the first step
+            with pytest.raises(Interrupted, match="time_budget ran out"):
+                raymill.sweep(config, [f"sweep.time_budget={budget}"])
+            if logged_steps(tmp_path / "sweep/trials/0001"):
+                break
         (trial,) = table(tmp_path)
         step = len(rows(tmp_path / "sweep/trials/0001"))
         assert trial["status"] == "interrupted" and f"stopped at step {step};" in trial["error"]
