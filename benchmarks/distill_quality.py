@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("others", type=Path, nargs="*", help="data sets prepared with --reuse-token-map RUN")
     parser.add_argument("--teacher", type=Path, action="append", default=[], help="an ONNX file to time")
     arguments = parser.parse_args()
-    with open_model(str(arguments.run.resolve()), ()) as recipe, tempfile.TemporaryDirectory() as cache:
+    with open_model(str(arguments.run.resolve()), ()) as (recipe, _), tempfile.TemporaryDirectory() as cache:
         corpus, token_map = recipe.index(Indexer(cache)), TokenMap.read(recipe.start)
         sets = {"held out": texts_of(corpus.val)}
         sets |= {

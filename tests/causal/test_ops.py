@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from raymill.ops.attention import Segments, attend
+from raymill.ops.attention import attend
 from raymill.ops.linear import linear
 from raymill.ops.loss import cross_entropy
+from raymill.ops.segments import Segments
 
 
 def assert_same(ours, theirs, inputs, tolerance=1e-4):

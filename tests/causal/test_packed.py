@@ -1,7 +1,9 @@
 """A pack gives the loss and gradients that transformers gives for each example alone."""
 
 import copy
+from contextlib import nullcontext
 
+import cuda_on_cpu
 import numpy as np
 import pytest
 import torch
@@ -49,9 +51,9 @@ def new_model(model_type, fields):
     return transformers.AutoModelForCausalLM.from_config(architecture, attn_implementation="eager").eval()
 
 
-def examples(prompt_share):
+def examples(prompt_share, lengths=(90, 23, 22, 9, 2)):
     random = np.random.default_rng(0)
-    made = [random.integers(VOCAB, size=length).astype(np.int32) for length in (90, 23, 22, 9, 2)]
+    made = [random.integers(VOCAB, size=length).astype(np.int32) for length in lengths]
     for example in made:
         prompt = int(len(example) * prompt_share)
         example[:prompt] = ~example[:prompt]
@@ -64,11 +66,17 @@ def loss_alone(lm, example, device="cpu"):
     return lm(input_ids=ids, labels=labels, use_cache=False).loss * (example[1:] >= 0).sum()
 
 
-def assert_equals_each_alone(lm, pack, folder, device="cpu", dtype=None, tolerance=1e-4):
+def assert_equals_each_alone(lm, pack, folder, device="cpu", dtype=None, tolerance=1e-4, layout=None):
     model = CausalLM(copy.deepcopy(lm), folder).to(device)
     model.training = True  # its own flag only: dropout stays off
-    with torch.autocast(device, dtype, enabled=dtype is not None):
-        sums = model(Batch(tokens.collate(pack), torch.device(device)))
+    arrays = tokens.collate(pack)
+    if layout:
+        arrays = model.steady(arrays, torch.device(device), dtype or torch.float32)
+        assert layout in arrays
+    batch = Batch(arrays, torch.device(device), bool(layout)).stage()
+    with torch.autocast(device, dtype, enabled=dtype is not None), cuda_on_cpu.Listener() as heard:
+        sums = model(batch)
+    assert not (layout and heard.count({*cuda_on_cpu.HOST_READS, "lift_fresh"}))
     wanted = sum(loss_alone(lm.to(device), example, device) for example in pack)
     assert sums["count"] == sum((example[1:] >= 0).sum() for example in pack)
     assert sums["loss"].item() == pytest.approx(wanted.item(), rel=tolerance / 10)
@@ -88,6 +96,20 @@ def test_every_architecture_on_the_fast_path_is_tested():
 @pytest.mark.parametrize("model_type", FIELDS)
 def test_fast_path(model_type, prompt_share, tmp_path):
     assert assert_equals_each_alone(new_model(model_type, FIELDS[model_type]), examples(prompt_share), tmp_path).packed
+
+
+@pytest.mark.parametrize("prompt_share, flash", [(0, False), (0.7, False), (0.05, True), (0.7, True)])
+@pytest.mark.parametrize("model_type", sorted(FIELDS.keys() - {"mixtral", "qwen3_moe"}))
+def test_a_steady_batch_changes_nothing_and_needs_no_host(model_type, prompt_share, flash, tmp_path, monkeypatch):
+    lm, pack = new_model(model_type, FIELDS[model_type]), examples(prompt_share, (90, 81, 70, 35))
+    layout = "bounds" if flash and model_type not in ("gpt2", "gemma2") else "slots"  # dropout, and capped scores
+    with cuda_on_cpu.flash_attention(monkeypatch) if flash else nullcontext():
+        assert_equals_each_alone(lm, pack, tmp_path, layout=layout)
+
+
+def test_a_very_uneven_pack_is_not_padded_to_one_bucket(tmp_path):
+    model = CausalLM(new_model("qwen3", QWEN), tmp_path)
+    assert model.steady(tokens.collate(examples(0)), torch.device("cpu"), torch.float32) is None
 
 
 @pytest.mark.parametrize("model_type", SLOW)

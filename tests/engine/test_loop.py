@@ -13,13 +13,11 @@ import torch
 import transformers
 from regression import values
 from support import assert_same_curve, assert_same_weights, command, rows, write_config
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import raymill
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
 from raymill.config import Train
-from raymill.data.loading import Loader
 from raymill.data.plan import Plan
 from raymill.engine.learner import Learner, seed_torch
 from raymill.engine.schedule import rate_factor
@@ -165,18 +163,3 @@ def test_bad_input_exits_2_with_one_line(tmp_path):
 def test_help_imports_nothing_heavy():
     script = "import sys, raymill.cli; assert not {'torch', 'ray', 'numpy', 'pydantic', 'pyarrow'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
-def test_a_step_reads_nothing_back_from_the_device(tmp_path):
-    called = []
-
-    class Listener(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            called.append(operation.overloadpacket.__name__)
-            return operation(*args, **kwargs or {})
-
-    job, _ = index(load_recipe(tiny.config(tiny.speech_corpus(tmp_path / "data"), "unused")), str(tmp_path / "cache"))
-    learner = Learner(job.recipe, Path(job.corpus.assets), Team(torch.device("cpu")))
-    with Listener():
-        learner.step(Loader(job.corpus.train, job.plan, 2).load(range(1))[0], 1.0)
-    assert "_fused_adamw_" in called and not {"_local_scalar_dense", "nonzero", "masked_select", "equal"} & set(called)

@@ -65,7 +65,7 @@ def test_no_layer_of_the_decoder_sees_label_padding(tmp_path):
 
 @pytest.mark.parametrize("beams", [1, 4, 32])
 def test_a_trained_model_gives_the_sequences_of_generate(transcriber, beams):
-    with open_model(str(transcriber[0]), []) as recipe:
+    with open_model(str(transcriber[0]), []) as (recipe, _):
         model = recipe.build(transcriber[0] / "model", torch.float32).eval()
         examples = recipe.index(Indexer(str(transcriber[0] / "cache"))).val
     frames = np.stack([segment.frames for segment in examples.read(np.arange(40), 0)])
@@ -89,7 +89,7 @@ def test_so_does_an_unsure_model_that_runs_into_the_limit(tmp_path, vocab, beams
 
 
 def test_beams_share_the_frames_and_finished_segments_leave(transcriber):
-    with open_model(str(transcriber[0]), []) as recipe:
+    with open_model(str(transcriber[0]), []) as (recipe, _):
         model = recipe.build(transcriber[0] / "model", torch.float32).eval()
         examples = recipe.index(Indexer(str(transcriber[0] / "cache"))).val
     projected, stepped = [], []

@@ -39,7 +39,7 @@ def _timed(learner: Learner, step: Step | InputError) -> tuple[float, float]:
     if isinstance(step, InputError):
         raise step
     began = time.perf_counter()
-    if not math.isfinite(loss := learner.step(step, 0.0)[0].item()):
+    if not math.isfinite(loss := learner.step(learner.stage(step), 0.0)[0].item()):
         raise Diverged("the loss is not finite before any training; check the data and train.precision")
     return time.perf_counter() - began, loss
 
@@ -117,7 +117,7 @@ def check(config: Source, overrides: Sequence[str] = ()) -> Iterator[str]:
         except InputError:
             yield from (f"bad: {problem}" for problem in indexer.skipped)
             raise
-        yield from (*indexer.notices, *(f"bad: {problem}" for problem in indexer.skipped), *_data(job))
+        yield from (*dict.fromkeys(indexer.notices), *(f"bad: {problem}" for problem in indexer.skipped), *_data(job))
         if (bad := len(indexer.skipped)) and not recipe.config.data.skip_bad:
             raise InputError(f"{bad:,} bad record{'s' * (bad > 1)}, listed above; mend them, or set data.skip_bad=true")
         with memory.explained(job.config):

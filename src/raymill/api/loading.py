@@ -42,7 +42,7 @@ def locate(location: str) -> tuple[RunFolder | None, Checkpoint | str]:
     """The run to which a location belongs, and the weights that it means."""
     if not storage.exists(location):
         raise InputError(f"{location} does not exist")
-    if (run := _run_at(location)) and run.read_summary().get("sweep"):
+    if (run := _run_at(location)) and run.is_sweep:
         if not storage.exists(run.model):
             raise InputError(f"{location} has no best trial yet")
         return run, run.model
@@ -57,10 +57,6 @@ def locate(location: str) -> tuple[RunFolder | None, Checkpoint | str]:
             return run, checkpoint
         raise InputError(f"{location}: a checkpoint can be opened only inside its run folder")
     return _run_at(storage.parent(location)) if storage.name(location) == "model" else None, location
-
-
-def open_run_of(location: str) -> RunFolder:
-    return locate(location)[0] or open_run(location)
 
 
 def _save_checkpoint(run: RunFolder, checkpoint: Checkpoint, folder: Path) -> None:
@@ -88,14 +84,14 @@ def with_start(recipe: Recipe[Any, Any], run: RunFolder) -> Recipe[Any, Any]:
 
 
 @contextmanager
-def open_model(location: str, overrides: Sequence[str]) -> Iterator[Recipe[Any, Any]]:
-    """A recipe whose `start` is the trained model at a run, its `model/` or one of its checkpoints."""
+def open_model(location: str, overrides: Sequence[str]) -> Iterator[tuple[Recipe[Any, Any], RunFolder]]:
+    """A recipe whose `start` is the trained model at a run, its `model/` or one of its checkpoints, and that run."""
     run, weights = locate(location)
     run = run or open_run(location)
-    recipe = load_recipe(run / "best.yaml" if run.read_summary().get("sweep") else run.config, overrides)
+    recipe = load_recipe(run / "best.yaml" if run.is_sweep else run.config, overrides)
     if isinstance(weights, str):
-        yield type(recipe)(recipe.config, weights)
+        yield type(recipe)(recipe.config, weights), run
         return
     with tempfile.TemporaryDirectory(prefix="raymill-") as folder:
         _save_checkpoint(run, weights, Path(folder))
-        yield type(recipe)(recipe.config, folder)
+        yield type(recipe)(recipe.config, folder), run

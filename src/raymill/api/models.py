@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from raymill import storage
-from raymill.api.loading import open_model, open_run_of
+from raymill.api.loading import open_model
 from raymill.data.index import Indexer
 from raymill.engine import evaluation, hardware, memory
 from raymill.engine.checkpoints import Checkpoint
@@ -36,15 +36,14 @@ def _runner(recipe: Recipe[Any, Any], overrides: Sequence[str]) -> Runner:
 
 def evaluate(run: Location, overrides: Sequence[str] = (), *, data: Location | None = None) -> dict[str, float]:
     """The validation metrics of a run or checkpoint, on its own validation data or on all of `data`."""
-    location = storage.resolve(run)
-    with open_model(location, overrides) as recipe, tempfile.TemporaryDirectory() as scratch:
+    with open_model(storage.resolve(run), overrides) as (recipe, folder), tempfile.TemporaryDirectory() as scratch:
         settings = recipe.config.data
-        indexer = Indexer(settings.cache or scratch, skip_bad=settings.skip_bad)
+        indexer = Indexer(settings.cache or scratch, skip_bad=settings.skip_bad, earlier=folder.cache)
         if data is not None:
             examples = recipe.validation(indexer, storage.resolve(data))
         else:
             examples = recipe.validation(indexer, settings.val_path) if settings.val_path else recipe.index(indexer).val
-            trained_on = open_run_of(location).data_fingerprint()
+            trained_on = folder.data_fingerprint()
             if not settings.val_path and trained_on.partition("-")[0] != indexer.fingerprint:
                 raise InputError(
                     f"data.path: {settings.path} has changed since the run, so its split would take in examples that "
@@ -53,7 +52,7 @@ def evaluate(run: Location, overrides: Sequence[str] = (), *, data: Location | N
             examples = examples and examples.sample(settings.max_val_examples)
         if not examples:
             raise InputError("there are no validation examples; name some with --data")
-        for notice in indexer.notices:
+        for notice in indexer.all_notices():
             plain_console().print(notice)
         runner = _runner(recipe, overrides)
         scoring = recipe.scoring(_saved(recipe))
@@ -64,7 +63,7 @@ def generate(
     run: Location, inputs: Sequence[str] = (), overrides: Sequence[str] = (), *, output: Location | None = None
 ) -> list[str]:
     """What a run's model makes of each input: a prompt or a file, as its recipe's page says."""
-    with open_model(storage.resolve(run), overrides) as recipe:
+    with open_model(storage.resolve(run), overrides) as (recipe, _):
         runner = _runner(recipe, overrides)
         with runner.evaluating():
             return list(recipe.generate(runner.model, inputs, None if output is None else storage.resolve(output)))
@@ -73,12 +72,12 @@ def generate(
 def export(run: Location, output: Location | None = None, overrides: Sequence[str] = ()) -> str:
     """Writes a run's model in the form in which it is deployed, by default to `export/` in the run. Returns where."""
     source = storage.resolve(run)
-    # Never inside a checkpoint, which would be pruned, nor inside `model/`.
-    checkpoint = Checkpoint.at(source)
-    default = open_run_of(source) / f"export{f'-{checkpoint.step}' if checkpoint else ''}"
-    target = default if output is None else storage.resolve(output)
-    if output is not None and storage.exists(target) and (not storage.is_folder(target) or storage.list_names(target)):
+    checkpoint, target = Checkpoint.at(source), None if output is None else storage.resolve(output)
+    if target and storage.exists(target) and (not storage.is_folder(target) or storage.list_names(target)):
         raise InputError(f"--output: {target} exists and is not an empty folder")
-    with open_model(source, overrides) as recipe, storage.open_folder(target) as folder:
-        recipe.export(recipe.build(_saved(recipe), torch.float32).eval(), folder)
+    with open_model(source, overrides) as (recipe, folder):
+        # Never inside a checkpoint, which would be pruned, nor inside `model/`.
+        target = target or folder / f"export{f'-{checkpoint.step}' if checkpoint else ''}"
+        with storage.open_folder(target) as staging:
+            recipe.export(recipe.build(_saved(recipe), torch.float32).eval(), staging)
     return target

@@ -29,7 +29,7 @@ class Request:
 
     def at(self, point: Point, output: str | None = None) -> Recipe[Any, Any]:
         values, config = copy.deepcopy(self.base), self.recipe.config
-        shared = {"output": output or config.output, "data.cache": config.data.cache or f"{config.output}/cache"}
+        shared = {"output": output or config.output, "data.cache": config.data.cache or RunFolder(config.output).cache}
         for key, value in (point | shared).items():
             set_key(values, key, copy.deepcopy(value))
         return load_recipe(values)

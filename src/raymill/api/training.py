@@ -15,8 +15,9 @@ from raymill.data.index import Indexer, Mapper, map_in_processes
 from raymill.engine import delivery, hardware, loop, ownership
 from raymill.engine.checkpoints import Checkpoint
 from raymill.engine.display import Display
-from raymill.engine.job import Host, Job, Report
+from raymill.engine.job import Host, Job
 from raymill.engine.recipe import Recipe
+from raymill.engine.report import Report
 from raymill.engine.run_folder import FINISHED, RunFolder
 from raymill.engine.signals import stop_requests
 from raymill.engine.team import Team
@@ -104,7 +105,7 @@ def prepare_run(
     """The job for a folder that this process holds, or the summary if its run is finished."""
     config, folder = recipe.config, RunFolder(recipe.config.output)
     summary, fingerprint = _earlier(folder, config)
-    job, indexer = index(with_start(recipe, folder), config.data.cache or folder / "cache", mapper)
+    job, indexer = index(with_start(recipe, folder), config.data.cache or folder.cache, mapper)
     if fingerprint:
         folder.check_same_data(fingerprint, job.fingerprint)
     if _is_done(folder, job, summary, rewind):

@@ -16,8 +16,9 @@ from raymill.cluster.resources import Placement
 from raymill.cluster.session import Session
 from raymill.data.index import map_in_processes
 from raymill.engine import delivery, hardware, loop, ownership
-from raymill.engine.job import Host, Job, Report
+from raymill.engine.job import Host, Job
 from raymill.engine.recipe import Recipe
+from raymill.engine.report import Report
 from raymill.engine.run_folder import RunFolder
 from raymill.engine.rungs import Rungs
 from raymill.engine.team import Team

@@ -15,6 +15,7 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
@@ -26,10 +27,12 @@ from raymill.cluster.session import FIT_THREAD, Session, secrets_for_workers
 from raymill.cluster.stream import stream
 from raymill.data.index import map_in_processes
 from raymill.engine import hardware, loop
-from raymill.engine.job import Host, Job, Report
+from raymill.engine.job import Host, Job
+from raymill.engine.report import Report
 from raymill.engine.run_folder import RunFolder
 from raymill.engine.team import Team
 from raymill.errors import Interrupted, RaymillError
+from raymill.process import collect_less_often
 
 _WAITING_NOTICE_SECONDS = 60
 # Nodes come in waves, and each change of the team costs a restart.
@@ -56,9 +59,11 @@ def _lost_contact(error: Exception) -> bool:
     return of_gloo or isinstance(error, ray.exceptions.RayError | torch.distributed.DistError)
 
 
-def _work(job: Job, placement: Placement, mailbox: Any) -> None:
+def _work(shared: "ray.ObjectRef[Job]", placement: Placement, mailbox: Any) -> None:
     """One worker's life. The outcome goes to the mailbox, as Ray would bury it in a traceback."""
     ray.get(mailbox.post.remote(Report()))  # fails if the driver has given up waiting for this worker
+    collect_less_often()
+    job = ray.get(shared)
     torch.set_num_threads(placement.threads)
     try:
         team = Team(hardware.local_device("cuda" if placement.gpus else "cpu"), distributed=True)
@@ -82,16 +87,16 @@ def _worker_environment(placement: Placement) -> dict[str, str]:
 
 class _Trainer(ray.train.torch.TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
-        # The cleaner needs the dashboard, and frees only what the end of the driver frees anyway.
-        callbacks = super()._create_default_callbacks()
-        return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
+        # Each starts a process. The driver's end frees what the cleaner would, and workers make their own Datasets.
+        unused = PlacementGroupCleanerCallback, DatasetsCallback
+        return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unused)]
 
 
 def _trainer(job: Job, session: Session, placement: Placement, workers: int, mailbox: Any) -> Any:
     backend, shared = "nccl" if placement.gpus else "gloo", ray.put(job)
     return _Trainer(
         # A closure, so that Ray Train's controller does not import the recipe.
-        lambda: _work(ray.get(shared), placement, mailbox),
+        lambda: _work(shared, placement, mailbox),
         torch_config=(
             FileRendezvous(backend, folder=session.scratch) if session.scratch else ray.train.torch.TorchConfig(backend)
         ),

@@ -115,6 +115,10 @@ class Train(Section):
     """Of the arithmetic; trained weights are fp32. `auto`: fp32 on CPU, bf16 on CUDA, fp16 on cards without it."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
+    compile: bool | None = None
+    """Compile the model's blocks; by default on CUDA, once the pace shows that over ten minutes are left."""
+    cuda_graphs: bool = True
+    """On one GPU, replay steps that are one pass and leave most of its memory free as CUDA graphs."""
     eval_every: Count | None = None
     """Steps between evaluations; by default the recipe's pace. The end is always evaluated."""
     patience: Count | None = None

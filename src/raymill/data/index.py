@@ -61,8 +61,11 @@ def map_in_processes(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
 class Indexer:
     """What a recipe uses to find, scan and cache its data."""
 
-    def __init__(self, cache: str, mapper: Mapper = map_in_processes, skip_bad: bool = False) -> None:
+    def __init__(
+        self, cache: str, mapper: Mapper = map_in_processes, skip_bad: bool = False, earlier: str | None = None
+    ) -> None:
         self.cache = cache
+        self._earlier = earlier  # a cache that is only read
         self.skipped: list[str] = []
         self.notices: list[str] = []
         self._mapper = mapper
@@ -96,7 +99,11 @@ class Indexer:
             [(file.location, file.modified_ns) for file in files],
             settings,
         )
-        return storage.join(self.cache, data_files.digest(key))
+        return self._folder(data_files.digest(key), ["index.npz"])
+
+    def _folder(self, name: str, contents: Iterable[str]) -> str:
+        kept = self._earlier and all(storage.exists(storage.join(self._earlier, name, file)) for file in contents)
+        return storage.join(self._earlier if kept and self._earlier else self.cache, name)
 
     def scan(self, files: Sequence[DataFile], settings: object, tasks: Callable[[], Sequence[Task]]) -> Index:
         """Runs the tasks unless the cache has their result. `repr(settings)` must cover all else that decides it."""
@@ -125,7 +132,7 @@ class Indexer:
             paths = sorted(path for path in Path(staging).rglob("*") if path.is_file())
             contents = {path.relative_to(staging).as_posix(): path.read_bytes() for path in paths}
         hashes = [(name, hashlib.sha256(content).hexdigest()) for name, content in contents.items()]
-        folder = storage.join(self.cache, data_files.digest(hashes))
+        folder = self._folder(data_files.digest(hashes), contents)
         for name, content in contents.items():
             if not storage.exists(storage.join(folder, name)):
                 storage.write_bytes(storage.join(folder, name), content)

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -12,24 +13,26 @@ from raymill.data.examples import Arrays, Examples
 from raymill.data.plan import Plan, deal
 from raymill.errors import InputError
 
+B = TypeVar("B")
+
 _PREFETCHED_CHUNKS = 2
 _CHUNK_EXAMPLES = 2048
 _CHUNK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Step:
+class Step(Generic[B]):
     """One worker's share of a step."""
 
     number: int
-    micro_batches: list[Arrays]
+    micro_batches: list[B]
     real: int  # micro-batches after these count for nothing: they keep the worker in the others' collectives
     examples: int  # over all workers
     tokens: int  # over all workers
 
 
 # A read that failed takes the place of its step, so that all steps before it are still trained.
-Loaded = Step | InputError
+Loaded = Step[Arrays] | InputError
 Stream = Generator[Loaded, None, None]
 
 

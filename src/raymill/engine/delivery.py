@@ -90,6 +90,7 @@ def deliver(
             "workers": learner.team.size,
             "precision": str(learner.dtype).removeprefix("torch."),
             "micro_batch_size": micro_batch_size,
+            **learner.speed_ups(),
             "peak_gpu_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
         },
         "data_fingerprint": job.fingerprint,

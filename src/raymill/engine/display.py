@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
-from raymill.engine.job import Report
+from raymill.engine.report import Report
 
 _LINE_SECONDS = 10
 _RECENT_STEPS = 50

@@ -1,7 +1,7 @@
 """What an engine hands to the loop, and what it hears back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ from raymill.data.examples import Corpus
 from raymill.data.loading import Loader, Stream, prefetch
 from raymill.data.plan import Plan
 from raymill.engine.recipe import Recipe
+from raymill.engine.report import Report
 from raymill.engine.rungs import Rungs
 from raymill.engine.team import Team
 
@@ -39,16 +40,6 @@ class Job:
     @property
     def steps(self) -> int:
         return self.config.train.max_steps or self.config.train.epochs * self.plan.steps_per_epoch
-
-
-@dataclass(frozen=True)
-class Report:
-    """News from the first worker: rows that were added to metrics.csv or amended in it, and lines for the user."""
-
-    steps: int = 0
-    rows: list[dict[str, float]] = field(default_factory=list)
-    notices: list[str] = field(default_factory=list)
-    previews: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from raymill.data.examples import Arrays
 from raymill.data.loading import Step
-from raymill.engine import hardware, sharding
+from raymill.engine import graphs, hardware, sharding
+from raymill.engine.compiling import CompiledBlocks
 from raymill.engine.optimizer import Optimizer
 from raymill.engine.recipe import Batch, Recipe, Sums
 from raymill.engine.team import Team
@@ -60,11 +61,10 @@ class Runner:
             sharding.shard(self.model, recipe.blocks(self.model), team)
         else:
             self.model.to(team.device)
-        self._module = self.model
 
-    def forward(self, arrays: Arrays, synchronised: bool = False) -> Sums:
+    def forward(self, arrays: Arrays) -> Sums:
         with hardware.autocast(self.team.device, self.dtype):
-            return (self._module if synchronised else self.model)(Batch(arrays, self.team.device))
+            return self.model(Batch(arrays, self.team.device))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -88,6 +88,11 @@ class Learner(Runner):
         if not self.weights:
             raise InputError("the model has no weights to train")
         blocks = recipe.blocks(self.model)
+        self._blocks = CompiledBlocks(blocks, insist=bool(config.train.compile))
+        self.compiles = bool(config.train.compile)
+        # Neither DDP's exchange nor the random state that checkpointing restores can be recorded.
+        replayable = config.train.cuda_graphs and team.size == 1 and not config.train.gradient_checkpointing
+        self._graphs = graphs.Graphs(team.device) if replayable and graphs.Recorder.suits(team.device) else None
         if config.train.gradient_checkpointing:
             for block in blocks:
                 block.forward = partial(_recomputed, block.forward)
@@ -101,6 +106,7 @@ class Learner(Runner):
         if self.dtype == torch.float16:
             self._loss_scale.fill_(_FIRST_LOSS_SCALE)
             self._state |= {"scaler/scale": self._loss_scale, "scaler/clean_steps": self._clean_steps}
+        self._module = self.model
         if team.size > 1 and not self.sharded:
             # Looking for unused weights also keeps DDP from regrouping its buckets after the first step, which
             # would change the order of a resumed run's sums.
@@ -112,19 +118,45 @@ class Learner(Runner):
         """The live tensors that a checkpoint holds."""
         return self._state
 
-    def step(self, step: Step, rate_factor: float) -> Tensor:
+    def start_compiling(self) -> None:
+        self.compiles = True
+        if self._graphs:
+            self._graphs.forget()
+
+    def speed_ups(self) -> dict[str, bool]:
+        """Which have run."""
+        return {"compiled": self._blocks.ran, "cuda_graphs": bool(self._graphs and self._graphs.ran)}
+
+    def stage(self, step: Step[Arrays]) -> Step[Batch]:
+        """The host's work for a step, which another thread may do."""
+        device, batches = self.team.device, []
+        fills = self.compiles or (self._graphs and len(step.micro_batches) == 1)
+        with torch.cuda.device(device if device.type == "cuda" else -1):  # or pinning would open the first GPU too
+            for arrays in step.micro_batches:
+                steady = self.recipe.steady(self.model, arrays, device, self.dtype) if fills else None
+                batches.append(Batch(steady or arrays, device, steady is not None).stage())
+        return Step(step.number, batches, step.real, step.examples, step.tokens)
+
+    def step(self, step: Step[Batch], rate_factor: float) -> Tensor:
         """Trains on this worker's share. Returns the whole step's loss, its gradient norm, and 1 if it was skipped."""
         seed_torch(self.recipe.config.seed, 1, step.number, self.team.rank)
+        work = partial(self._step, step.real)
+        run = partial(self._graphs.run, work) if self._graphs else work
+        return run(step.micro_batches, rate_factor, step.tokens)
+
+    def _step(self, real: int, batches: list[Batch], rate_factor: Tensor | float, tokens: Tensor | float) -> Tensor:
         # The count is known only after the passes. Until then the tokens stand in for it, to keep fp16 in range.
-        provisional = self._loss_scale / step.tokens
+        provisional = self._loss_scale / tokens
         totals = torch.zeros(2, dtype=torch.float64, device=self.team.device)
-        for number, arrays in enumerate(step.micro_batches):
-            with self._exchanging(number == len(step.micro_batches) - 1):
-                sums = self.forward(arrays, synchronised=True)
+        for number, batch in enumerate(batches):
+            compiled = self._blocks.used() if self.compiles and batch.steady else nullcontext()
+            with self._exchanging(number == len(batches) - 1), compiled:
+                with hardware.autocast(self.team.device, self.dtype):
+                    sums = self._module(batch)
                 objective = sums["loss"] + sums["penalty"] if "penalty" in sums else sums["loss"]
                 # DDP and FSDP average over the workers, and the sum is wanted.
-                torch.autograd.backward(objective * (provisional * (self.team.size * (number < step.real))))
-            if number < step.real:
+                torch.autograd.backward(objective * (provisional * (self.team.size * (number < real))))
+            if number < real:
                 totals[0] += torch.as_tensor(sums["loss"]).detach()
                 totals[1] += sums["count"]
         loss, count = self.team.sum(totals).float()

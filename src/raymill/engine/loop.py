@@ -2,7 +2,8 @@
 
 import json
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -10,15 +11,17 @@ import torch
 from torch import Tensor
 
 from raymill import storage
-from raymill.data.loading import Loader, Step
-from raymill.engine import delivery, memory, ownership
+from raymill.data.loading import Loaded, Loader, Step, Stream
+from raymill.engine import compiling, delivery, memory, ownership
+from raymill.engine.batch import Batch, ahead
 from raymill.engine.checkpoints import METRICS, STATE, Checkpoint
 from raymill.engine.evaluation import Evaluation, at_rung, evaluate, periodic_subset
-from raymill.engine.job import Host, Job, Report
+from raymill.engine.job import Host, Job
 from raymill.engine.learner import Learner
 from raymill.engine.metrics import MetricsLog
 from raymill.engine.profiling import profiled
 from raymill.engine.progress import Progress
+from raymill.engine.report import Report
 from raymill.engine.run_folder import RunFolder
 from raymill.engine.saver import Saver
 from raymill.engine.schedule import rate_factor
@@ -50,6 +53,7 @@ class _Loop:
         self.saver = Saver(job, self.learner)
         self.micro_batch_size = memory.micro_batch_size(self.learner, job.corpus.train)
         self.progress, self.log = self._resume()
+        self.began_at = self.progress.step
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
         self.unlogged: list[tuple[dict[str, float], Tensor]] = []
         self.logged_at = self.clock = 0.0
@@ -68,25 +72,42 @@ class _Loop:
         self.clock = time.perf_counter()
         steps, trace = range(progress.step, job.steps), self.folder / "profile.json"
         profiling = profiled(trace if self.settings.profile and team.leads else None, len(steps))
-        with closing(self.host.stream(loader, steps)) as stream, profiling as step_done:
+        with self._staged(self.host.stream(loader, steps)) as stream, profiling as step_done:
             while progress.step < job.steps and not (self.pruned or self._out_of_patience()):
                 asked = time.perf_counter()
                 step = next(stream)
                 progress.data_wait_seconds += time.perf_counter() - asked
                 now = time.monotonic()
-                bad, stop, log_due, save_due = team.any(
+                bad, stop, log_due, save_due, compile_due = team.any(
                     [
                         isinstance(step, InputError),
                         self.host.stop_requested(),
                         now > self.logged_at + _LOG_SECONDS,
                         now > self.saved_at + CHECKPOINT_SECONDS and not self.settings.checkpoint_every,
+                        self._compiling_pays(),
                     ]
                 )
                 if bad or stop or isinstance(step, InputError):
                     raise self._leave(step if isinstance(step, InputError) else None)
+                if compile_due:
+                    self.learner.start_compiling()
                 self._learn(step)
                 step_done()
                 self._after_step(log_due, save_due)
+
+    @contextmanager
+    def _staged(self, stream: Stream) -> Iterator[Iterator[Step[Batch] | InputError]]:
+        def stage(step: Loaded) -> Step[Batch] | InputError:
+            return step if isinstance(step, InputError) else self.learner.stage(step)
+
+        on_gpu = self.team.device.type == "cuda"
+        with closing(stream), closing(ahead(stream, stage) if on_gpu else (stage(step) for step in stream)) as staged:
+            yield staged
+
+    def _compiling_pays(self) -> bool:
+        if self.settings.compile is not None or self.learner.compiles:
+            return False
+        return compiling.pays(self.team.device, self.progress.seconds, self.progress.step, self.job.steps)
 
     def _catch_up(self) -> None:
         """Evaluations that a checkpoint may lack: a run that is made longer had its end there, a trial its verdict."""
@@ -97,7 +118,7 @@ class _Loop:
         if (row := row | self._judge()) and self.team.leads:
             self.log.amend_last(row)
 
-    def _learn(self, step: Step) -> None:
+    def _learn(self, step: Step[Batch]) -> None:
         progress, factor = self.progress, rate_factor(self.settings, step.number, self.job.steps)
         outcome = self.learner.step(step, factor)
         progress.step += 1
@@ -250,6 +271,8 @@ class _Loop:
         self._settle()
         if not self.team.leads:
             return None
+        if self.settings.compile and not self.learner.speed_ups()["compiled"] and self.began_at < progress.step:
+            self.host.report(Report(job.steps, notices=["train.compile: this model or its batches cannot be compiled"]))
         facts: dict[str, Any] = {"status": "stopped_early" if progress.step < job.steps else "finished"}
         facts |= {"status": "pruned", "rung": self.rungs[progress.step]} if self.pruned else {}
         facts["engine"] = self.host.engine

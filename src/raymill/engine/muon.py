@@ -29,7 +29,12 @@ def _wide(matrices: Tensor) -> Tensor:
 
 
 def muon_step(
-    weights: Sequence[Tensor], grads: Sequence[Tensor], momenta: Sequence[Tensor], lr: float, decay: float, go: Tensor
+    weights: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    momenta: Sequence[Tensor],
+    lr: Tensor | float,
+    decay: float,
+    go: Tensor,
 ) -> None:
     """Updates in place. `go` is 1, or 0 for a step that must change nothing; the gradients are finite either way."""
     shapes: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)

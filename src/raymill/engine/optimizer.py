@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from raymill.config import Train
 from raymill.engine.muon import muon_step
@@ -60,7 +59,7 @@ class Optimizer:
         return state
 
     @torch.no_grad()
-    def step(self, rate_factor: float, divisor: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, rate_factor: Tensor | float, divisor: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
         """Applies the gradients divided by `divisor`. Returns their norm, and 1 if the step was skipped."""
         grads = {name: local(weight.grad) for name, weight in self._weights.items() if weight.grad is not None}
         squares = _squared_norm(list(grads.values()))
@@ -69,7 +68,8 @@ class Optimizer:
         if self._train.clip:
             divisor = divisor * ((norm + 1e-6) / self._train.clip).clamp(min=1)
         for (by_muon, lr, decay), members in self._groups.items():
-            names = [name for name in members if name in grads and grads[name].numel()]
+            if not (names := [name for name in members if name in grads and grads[name].numel()]):
+                continue
             weights = [local(self._weights[name]) for name in names]
             first, chosen = [self._first[name] for name in names], [grads[name] for name in names]
             if by_muon:
@@ -78,19 +78,21 @@ class Optimizer:
                 continue
             second, counters = [self._second[name] for name in names], [self._counters[name] for name in names]
             beta1, beta2 = self._train.betas
-            adamw(
+            # Directly, since `torch.optim` would first import the compiler, which takes seconds.
+            torch._foreach_add_(counters, 1)
+            torch._fused_adamw_(
                 *(weights, chosen, first, second, [], counters),
-                fused=True,
-                grad_scale=divisor,
-                found_inf=skipped,
-                amsgrad=False,
+                lr=lr * rate_factor,
                 beta1=beta1,
                 beta2=beta2,
-                lr=lr * rate_factor,
                 weight_decay=decay,
                 eps=_EPS,
+                amsgrad=False,
                 maximize=False,
+                grad_scale=divisor,
+                found_inf=skipped,
             )
+            torch._foreach_sub_(counters, [skipped] * len(counters))
         for weight in self._weights.values():
             weight.grad = None
         return norm, skipped

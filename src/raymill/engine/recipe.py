@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +13,10 @@ from raymill.config import Config
 from raymill.data.examples import Arrays, Corpus, Examples
 from raymill.data.files import fingerprint, list_files
 from raymill.data.index import Indexer
+from raymill.engine.batch import Batch
 from raymill.errors import InputError
+
+__all__ = ["Batch", "Goal", "Recipe", "Scores", "Scoring", "Sums"]
 
 C = TypeVar("C", bound=Config)
 M = TypeVar("M", bound=nn.Module)
@@ -22,24 +24,6 @@ M = TypeVar("M", bound=nn.Module)
 # A model's forward pass returns sums over its batch: `loss`, and the `count` by which it is to be divided. An optional
 # `penalty` is trained on like the loss but not reported. All others go to `Recipe.metrics` after an evaluation.
 Sums = Mapping[str, Tensor | float]
-
-
-class Batch:
-    """Collated arrays. `batch[name]` is on the device; `batch.host[name]` can be read without waiting for it."""
-
-    def __init__(self, host: Arrays, device: torch.device) -> None:
-        self.host, self.device = host, device
-        self._moved: dict[str, Tensor] = {}
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._moved:
-            array = self.host[name]
-            # Copied once, since an array in Ray's object store cannot be written to or pinned.
-            dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
-            tensor = torch.empty(array.shape, dtype=dtype, pin_memory=self.device.type == "cuda")
-            tensor.numpy()[...] = array
-            self._moved[name] = tensor.to(self.device, non_blocking=True)
-        return self._moved[name]
 
 
 @dataclass(frozen=True)
@@ -115,6 +99,14 @@ class Recipe(ABC, Generic[C, M]):
         lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
         inner = {id(module) for outer in lists for block in outer for module in block.modules()}
         return [block for outer in lists if id(outer) not in inner for block in outer]
+
+    def steady(self, model: M, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
+        """A training batch filled up to one of few shapes, with the same sums and gradients; None if there is none.
+
+        Only such batches run through compiled blocks and CUDA graphs. On them, the forward pass must read no value
+        on the host, and move none to the device except through the `Batch`.
+        """
+        return None
 
     def rates(self, model: M) -> dict[nn.Parameter, float]:
         """Peak learning rates of the parameters that do not use `train.lr`."""

@@ -17,7 +17,7 @@ FINISHED = (*COMPLETE, "pruned")  # these have a model
 # Keys that change how or where the work is done, and not its result.
 _FREE = (
     *("output", "scale.", "generate.", "export.", "log.", "data.cache"),
-    *("train.micro_batch_size", "train.gradient_checkpointing"),
+    *("train.micro_batch_size", "train.gradient_checkpointing", "train.compile", "train.cuda_graphs"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.profile"),
     # The fingerprint decides whether the data is the same.
     *("data.path", "data.val_path"),
@@ -66,6 +66,14 @@ class RunFolder:
         """The model made from a checkpoint that `model.init_from` names."""
         return self / ".raymill-start"
 
+    @property
+    def cache(self) -> str:
+        return self / "cache"
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.read_summary().get("sweep"))
+
     def read_summary(self) -> dict[str, Any]:
         summary = storage.read_json(self.summary) if storage.exists(self.summary) else {}
         if not isinstance(summary, dict):
@@ -91,7 +99,7 @@ class RunFolder:
         )
         if taken and not ("summary.json" in names and "raymill" in self.read_summary().get("versions", {})):
             raise InputError(f"output: {self.location} holds {min(taken)} but is no raymill run; choose another folder")
-        if taken and self.read_summary().get("sweep", False) != sweep:
+        if taken and self.is_sweep != sweep:
             raise InputError(f"output: {self.location} holds a {'run' if sweep else 'sweep'}; choose another folder")
 
     def latest_checkpoint(self, notify: Callable[[str], None]) -> Checkpoint | None:

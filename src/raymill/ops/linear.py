@@ -12,11 +12,14 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 
 
 def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
-    if not (_HAS_ONEDNN and rows.is_cpu and rows.dtype == weight.dtype == torch.float32):
+    if (
+        not (_HAS_ONEDNN and rows.is_cpu and rows.dtype == weight.dtype == torch.float32)
+        or torch.compiler.is_compiling()
+    ):
         return False
     count = rows.numel() // rows.shape[-1] if rows.numel() else 0
     large = count * weight.numel() >= _ONEDNN_FROM and min(count, *weight.shape) >= _THINNEST
-    return large and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
+    return large and not torch.is_autocast_enabled("cpu")
 
 
 def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """Cross-entropy straight from hidden states, a chunk of rows at a time, so that all logits never exist at once."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -95,13 +96,19 @@ def cross_entropy(
     scale: float = 1.0,
     cap: float | None = None,
     smoothing: float = 0.0,
+    real: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss of the logits `cap * tanh(scale * hidden @ cat(weights).T / cap)`.
 
     The second result counts the rows whose largest logit is the target. It is counted only under `no_grad`.
+    Rows that are not `real` add nothing to the loss or to any gradient.
     """
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     with torch.autocast(kind, enabled=False):
         options = _Options(scale, cap, smoothing, dtype, torch.is_grad_enabled())
-        return _CrossEntropy.apply(hidden, targets, options, *weights)
+        if real is None:
+            return _CrossEntropy.apply(hidden, targets, options, *weights)
+        # A row of zeros finds all tokens alike, and so has a known loss.
+        loss, right = _CrossEntropy.apply(hidden * real[:, None], targets, options, *weights)
+        return loss - (~real).sum() * math.log(sum(map(len, weights))), right

@@ -13,7 +13,7 @@ from typing import Any
 from raymill import storage
 from raymill.config import Config
 from raymill.config.loading import flatten
-from raymill.engine.job import Report
+from raymill.engine.report import Report
 from raymill.errors import blame, needs_extra
 
 Send = Callable[[Sequence[tuple[int, dict[str, float]]]], None]

@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raymill.engine.display import plain_console
-from raymill.engine.job import Report
+from raymill.engine.report import Report
 from raymill.search.folder import SweepFolder, Trial, shown
 
 _ROWS = 20

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,12 @@ Marked = tuple[str, list[tuple[int, int]]]
 
 @lru_cache(2)
 def load_encoder(assets: str) -> "Encoder":
-    from transformers import AutoTokenizer
-
-    return Encoder(AutoTokenizer.from_pretrained(storage.local_folder(assets)))
+    return Encoder.saved(storage.local_folder(assets))
 
 
 def plain_backend(tokenizer: Any) -> Tokenizer:
     """The tokenizer's fast core, without the truncation that some publish with."""
-    backend: Tokenizer = tokenizer.backend_tokenizer
+    backend: Tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
     backend.no_truncation()
     backend.no_padding()
     return backend
@@ -57,14 +56,32 @@ def _messages(value: Any, column: str) -> list[dict[str, Any]]:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.backend, self.eos = tokenizer, plain_backend(tokenizer), tokenizer.eos_token_id
+    def __init__(self, backend: Tokenizer, eos: int, whole: Callable[[], Any]) -> None:
+        self.backend, self.eos, self._whole = backend, eos, cache(whole)
         probe = self.backend.encode("a")
         # What the tokenizer itself puts first, such as a BOS.
         self.opening: list[int] = (
             probe.ids[: probe.special_tokens_mask.index(0)] if 0 in probe.special_tokens_mask else []
         )
         self._specials = [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "Encoder":
+        return cls(plain_backend(tokenizer), tokenizer.eos_token_id, lambda: tokenizer)
+
+    @classmethod
+    def saved(cls, folder: Path) -> "Encoder":
+        """From raymill's own files. Only chats need transformers, which takes seconds over many added tokens."""
+
+        def whole() -> Any:
+            from transformers import AutoTokenizer
+
+            return AutoTokenizer.from_pretrained(folder)
+
+        with blame(f"{folder}: its tokenizer is damaged", ValueError, KeyError, TypeError):
+            backend = plain_backend(Tokenizer.from_buffer(storage.read_bytes(str(folder / "tokenizer.json"))))
+            eos = int(backend.token_to_id(storage.read_json(str(folder / "tokenizer_config.json"))["eos_token"]))  # type: ignore[arg-type]
+        return cls(backend, eos, whole)
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
@@ -109,13 +126,13 @@ class Encoder:
         return examples
 
     def render(self, messages: list[dict[str, Any]], prompting: bool, tools: Any = None) -> str:
-        if not self.tokenizer.chat_template:
+        if not self._whole().chat_template:
             raise InputError("holds a chat, but the model's tokenizer has no chat template")
         from jinja2 import TemplateError
 
         with blame("the chat template refuses it", TemplateError, TypeError, ValueError, IndexError):
             options = {"tokenize": False, "add_generation_prompt": prompting, "tools": tools}
-            return str(self.tokenizer.apply_chat_template(messages, **options))
+            return str(self._whole().apply_chat_template(messages, **options))
 
     def chat(self, messages: list[dict[str, Any]], first: int, tools: Any) -> Marked:
         """Labels the assistant's turns from message `first` on, each with the mark that ends it."""

@@ -8,10 +8,11 @@ from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from raymill.ops.attention import Segments, attend
+from raymill.ops.attention import attend, suits_flash
 from raymill.ops.dropout import Dropout
 from raymill.ops.linear import Linear, linear
 from raymill.ops.norm import RMSNorm
+from raymill.ops.segments import Layout
 
 PACKED = "raymill_packed"
 # Tokens meet only in attention in these, and the tests compare each with transformers. All others, such as
@@ -31,6 +32,17 @@ def allowed(architecture: Any) -> bool:
     return architecture.model_type in ARCHITECTURES and "dynamic" not in rope and "longrope" not in rope
 
 
+def takes_flash(architecture: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    size = getattr(architecture, "head_dim", None) or architecture.hidden_size // architecture.num_attention_heads
+    rate = getattr(architecture, "attn_pdrop", None) or getattr(architecture, "attention_dropout", 0.0)
+    return suits_flash(device, dtype, size, getattr(architecture, "attn_logit_softcapping", None), rate)
+
+
+def routes(architecture: Any) -> bool:
+    """Whether it is a mixture of experts, whose kernels depend on where the tokens go."""
+    return hasattr(architecture, "num_experts_per_tok")
+
+
 def logit_scale(architecture: Any) -> float:
     return float(getattr(architecture, "logit_scale", None) or 1 / getattr(architecture, "logits_scaling", 1))
 
@@ -42,7 +54,7 @@ def _attention(
     value: Tensor,
     attention_mask: None,
     *,
-    segments: Segments,
+    segments: Layout,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -81,10 +93,15 @@ class LastBlockRows:
     def __init__(self, block: nn.Module) -> None:
         self.rows: Tensor | None = None
         self._tokens = 0
-        for name, layer in block.named_modules():
-            if name in ("mlp", "self_attn.q_proj", "self_attn.o_proj", "attn.c_proj"):
-                layer.register_forward_pre_hook(self._select)
-                layer.register_forward_hook(self._scatter)
+        names = ("mlp", "self_attn.q_proj", "self_attn.o_proj", "attn.c_proj")
+        self._unhooked = [layer for name, layer in block.named_modules() if name in names]
+
+    def choose(self, rows: Tensor | None) -> None:
+        self.rows = rows
+        while rows is not None and self._unhooked:  # not sooner, or the block would be compiled apart for nothing
+            layer = self._unhooked.pop()
+            layer.register_forward_pre_hook(self._select)
+            layer.register_forward_hook(self._scatter)
 
     def _select(self, layer: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor] | None:
         if self.rows is None:

@@ -12,15 +12,17 @@ import tokenizers
 import torch
 from torch import Tensor, nn
 
+from raymill.data.examples import Arrays
 from raymill.engine.recipe import Batch, Sums
-from raymill.ops.attention import Segments
 from raymill.ops.loss import cross_entropy
+from raymill.ops.segments import filled, round_tokens, steady_bounds, steady_grid
 from raymill.recipes.causal import fast_path, vocabulary
 from raymill.recipes.causal.encoding import Encoder
-from raymill.recipes.causal.source import context_of, load_tokenizer, read_notes
+from raymill.recipes.causal.source import context_of, read_notes
 
 # With more of the tokens labelled than this, picking them out in the last block costs more than it saves.
 _FEW_LABELS = 0.75
+_MOST_SLOTS_PER_TOKEN = 1.5
 
 
 class CausalLM(nn.Module):
@@ -44,7 +46,7 @@ class CausalLM(nn.Module):
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(load_tokenizer("model", str(self.assets)))
+        return Encoder.saved(self.assets)
 
     @property
     def end_tokens(self) -> list[int]:
@@ -64,21 +66,38 @@ class CausalLM(nn.Module):
             sizes[number] = 0 if added.special else len(added.content.encode())
         return sizes
 
+    def steady(self, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
+        if not self.packed or fast_path.routes(self.lm.config):
+            return None
+        lengths, rows, targets = arrays["lengths"], arrays["rows"], arrays["targets"]
+        flash = fast_path.takes_flash(self.lm.config, device, dtype)
+        if not (
+            found := steady_bounds(lengths) if flash else steady_grid(lengths, _MOST_SLOTS_PER_TOKEN * lengths.sum())
+        ):
+            return None
+        tokens, layout = found
+        everywhere = np.full(tokens, -1)
+        everywhere[rows] = targets
+        # Spare rows repeat a token that has no label, and so no gradient that they could count twice.
+        few = round_tokens(len(rows)) < tokens
+        rows = filled(rows, round_tokens(len(rows)), int(everywhere.argmin())) if few else np.arange(tokens)
+        labels = {"rows": rows, "targets": everywhere[rows].clip(0), "real": everywhere[rows] >= 0}
+        return layout | labels | {name: filled(arrays[name], tokens) for name in ("input_ids", "positions")}
+
     def forward(self, batch: Batch) -> Sums:
         loss, right = self._packed_loss(batch) if self.packed else self._separate_loss(batch)
         targets = batch.host["targets"]
         if self.training:
-            return {"loss": loss, "count": len(targets)}
+            return {"loss": loss, "count": batch["real"].sum() if batch.steady else len(targets)}
         text_bytes = 0 if "speech" in self.notes else int(self._token_bytes[targets].sum())
         return {"loss": loss, "count": len(targets), "right": right, "bytes": text_bytes}
 
     def _packed_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         labelled, tokens = len(batch.host["rows"]), len(batch.host["input_ids"])
         # It stays set after this pass, for gradient checkpointing to repeat it.
-        self._last_block.rows = batch["rows"] if labelled < _FEW_LABELS * tokens else None
-        segments = Segments(batch.host["lengths"], batch.device)
+        self._last_block.choose(batch["rows"] if labelled < _FEW_LABELS * tokens else None)
         inputs = {"input_ids": batch["input_ids"][None], "position_ids": batch["positions"][None]}
-        hidden = self.lm.base_model(**inputs, use_cache=False, segments=segments).last_hidden_state.squeeze(0)
+        hidden = self.lm.base_model(**inputs, use_cache=False, segments=batch.layout()).last_hidden_state.squeeze(0)
         head, architecture = self.lm.get_output_embeddings(), self.lm.config
         return cross_entropy(
             hidden if labelled == tokens else hidden.index_select(0, batch["rows"]),
@@ -86,6 +105,7 @@ class CausalLM(nn.Module):
             batch["targets"],
             scale=fast_path.logit_scale(architecture),
             cap=getattr(architecture, "final_logit_softcapping", None),
+            real=batch["real"] if batch.steady else None,
         )
 
     def _separate_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -101,7 +121,8 @@ class CausalLM(nn.Module):
     @contextmanager
     def unpacked(self) -> Iterator[Any]:
         """The transformers model with its own attention, for padded batches and a cache."""
-        before, self._last_block.rows = self.lm.config._attn_implementation, None
+        before = self.lm.config._attn_implementation
+        self._last_block.choose(None)
         self.lm.config._attn_implementation = self._own_attention
         try:
             yield self.lm

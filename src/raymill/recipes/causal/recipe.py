@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from raymill import storage
-from raymill.data.examples import Corpus, Examples, split
+from raymill.data.examples import Arrays, Corpus, Examples, split
 from raymill.data.files import DataFile, fingerprint, list_files, with_suffix
 from raymill.data.index import Indexer
 from raymill.engine.recipe import Goal, Recipe
@@ -116,6 +116,9 @@ class CausalRecipe(Recipe[C, CausalLM]):
 
     def blocks(self, model: CausalLM) -> list[nn.Module]:
         return model.blocks
+
+    def steady(self, model: CausalLM, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
+        return model.steady(arrays, device, dtype)
 
     def rates(self, model: CausalLM) -> dict[nn.Parameter, float]:
         train = self.config.train

@@ -39,7 +39,7 @@ def sample(model: CausalLM, prompt: Sequence[int], settings: Generate, **options
     if settings.temperature > _COLDEST:
         options |= {"do_sample": True, **settings.model_dump(include={"temperature", "top_p", "top_k"})}
     # A model may have more rows than its tokenizer has tokens.
-    spare = range(len(model.encoder.tokenizer), model.lm.config.vocab_size)
+    spare = range(model.encoder.backend.get_vocab_size(), model.lm.config.vocab_size)
     options["suppress_tokens"] = [*options.get("suppress_tokens", ()), *spare] or None
     tokens, context = list(prompt), model.context or len(prompt) + settings.length
     kept = context if context <= _SMALL_CONTEXT else context - context // 8

@@ -81,6 +81,8 @@ def load_tokenizer(key: str, name: str) -> Any:
         raise InputError(f"{key}: {name} has no tokenizer.json")
     if tokenizer.eos_token_id is None:
         raise InputError(f"{key}: the tokenizer of {name} has no EOS token")
+    for name in ("is_local", "local_files_only"):  # saved with it, they would make `eval` miss the run's index
+        tokenizer.init_kwargs.pop(name, None)
     return tokenizer
 
 

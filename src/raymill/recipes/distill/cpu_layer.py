@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raymill.ops.attention import Segments
 from raymill.ops.dropout import keep_mask
+from raymill.ops.segments import Segments
 
 aten = torch.ops.aten
 _ZERO = torch.zeros((), device="cpu")

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from raymill import storage
-from raymill.data.examples import Corpus, Examples, split
+from raymill.data.examples import Arrays, Corpus, Examples, split
 from raymill.data.index import Indexer
 from raymill.engine.recipe import Batch, Goal, Recipe, Scores, Scoring
 from raymill.errors import InputError, blame
+from raymill.ops.segments import on_grid
 from raymill.recipes.distill import export, weights
 from raymill.recipes.distill.dataset import Found, find, index_texts
 from raymill.recipes.distill.examples import Text, Texts, collate
@@ -77,6 +78,10 @@ class Distill(Recipe[Config, Student]):
         if self.start and torch.get_default_device().type != "meta":
             weights.read(self.start).load_into(model)
         return model
+
+    def steady(self, model: Student, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
+        real = {"real": np.ones((len(arrays["ids"]), 1), bool)}
+        return on_grid(arrays["lengths"], real | {name: arrays[name] for name in ("ids", "positions", "targets")})
 
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
         return {"cosine": sums["cosine"] / sums["count"], "mse": sums["error"] / sums["count"]}

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from raymill.engine.recipe import Batch, Sums
 from raymill.errors import InputError
-from raymill.ops.attention import Segments, attend
+from raymill.ops.attention import attend
 from raymill.ops.dropout import dropout
 from raymill.ops.linear import Linear, linear
+from raymill.ops.segments import Layout, Segments
 from raymill.recipes.distill import cpu_layer
 from raymill.recipes.distill.token_map import UNK, TokenMap
 
@@ -46,8 +47,8 @@ class _Attention(nn.Module):
         self.out_proj = Linear(shape.hidden, shape.hidden)
         nn.init.zeros_(self.out_proj.bias)
 
-    def forward(self, states: Tensor, segments: Segments, rate: float) -> Tensor:
-        projected = linear(states, self.in_proj_weight, self.in_proj_bias).view(len(states), 3, self.heads, -1)
+    def forward(self, states: Tensor, segments: Layout, rate: float) -> Tensor:
+        projected = linear(states, self.in_proj_weight, self.in_proj_bias).unflatten(1, (3, self.heads, -1))
         query, key, value = projected.unbind(1)
         return self.out_proj(attend(query, key, value, segments, causal=False, dropout=rate).flatten(1))
 
@@ -60,7 +61,7 @@ class Layer(nn.Module):
         self.linear1, self.linear2 = Linear(shape.hidden, shape.feed_forward), Linear(shape.feed_forward, shape.hidden)
         self.norm1, self.norm2 = nn.LayerNorm(shape.hidden), nn.LayerNorm(shape.hidden)
 
-    def forward(self, states: Tensor, segments: Segments | cpu_layer.Heads) -> Tensor:
+    def forward(self, states: Tensor, segments: Layout | cpu_layer.Heads) -> Tensor:
         rate, attention = self.rate if self.training else 0.0, self.self_attn
         if isinstance(segments, cpu_layer.Heads):
             later = attention.out_proj, self.norm2, self.linear1, self.linear2
@@ -123,13 +124,13 @@ class Student(nn.Module):
         return {name: weight.detach().cpu().contiguous() for name, weight in state.items()}
 
     def vectors(self, batch: Batch) -> Tensor:
-        segments = Segments(batch.host["lengths"], batch.device)
-        if segments.longest > self.shape.positions:
+        segments = batch.layout()
+        if not batch.steady and segments.longest > self.shape.positions:
             raise InputError(f"a row has {segments.longest:,} tokens, and the student takes {self.shape.positions:,}")
         places = self.position_embedding(batch["positions"]) + self.type_embedding.weight[0]
         states = self.token_embedding(self.rows[batch["ids"]]) + places
-        layout: Segments | cpu_layer.Heads = segments
-        if cpu_layer.suits(states):
+        layout: Layout | cpu_layer.Heads = segments
+        if isinstance(segments, Segments) and cpu_layer.suits(states):
             layout = cpu_layer.Heads(segments, self.shape.heads)
             states = nn.functional.pad(states, (0, 0, 0, layout.spare))
         for layer in self.layers:
@@ -138,5 +139,9 @@ class Student(nn.Module):
 
     def forward(self, batch: Batch) -> Sums:
         vectors = self.vectors(batch)
+        count = batch["real"].sum() if batch.steady else len(vectors)
+        # A filler's vector and target are then both zero, which has a known loss and no gradient.
+        vectors = vectors * batch["real"] if batch.steady else vectors
         loss, error, cosine = _Loss.apply(vectors, batch["targets"].float(), self.cosine_weight)
-        return {"loss": loss, "count": len(vectors), "error": error.detach(), "cosine": cosine.detach()}
+        loss = loss - self.cosine_weight * (len(vectors) - count)
+        return {"loss": loss, "count": count, "error": error.detach(), "cosine": cosine.detach()}

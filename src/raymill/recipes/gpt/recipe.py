@@ -54,7 +54,7 @@ class Gpt(CausalRecipe[Config]):
         data, tokenizer = self.config.data, source.tokenizer
         if self.row_length(source) < data.max_length:
             raise InputError(f"data.max_length is {data.max_length:,}, and the model's context is {source.context:,}")
-        opening = "".join(tokenizer.convert_ids_to_tokens(Encoder(tokenizer).opening))
+        opening = "".join(tokenizer.convert_ids_to_tokens(Encoder.of(tokenizer).opening))
         dtype = "<u2" if len(tokenizer) <= 1 << 16 else "<i4"
         folder = indexer.share(source.write_tokenizer)
         settings = StreamSettings(folder, data.text_column, fraction, opening, tokenizer.eos_token, dtype)

@@ -78,7 +78,7 @@ class Lora(CausalRecipe[Config]):
         length = self.row_length(source)
         if kind == "ids":
             return pretokenized.index_ids(indexer, files, pretokenized.IdSettings(len(source.tokenizer), length))
-        encoder, tokenizer = Encoder(source.tokenizer), indexer.share(source.write_tokenizer)
+        encoder, tokenizer = Encoder.of(source.tokenizer), indexer.share(source.write_tokenizer)
         opening, column = encoder.opening or [encoder.eos], self.config.data.text_column
         return blocks.index_songs(indexer, files, blocks.BlockSettings(tokenizer, column, length, opening, encoder.eos))
 

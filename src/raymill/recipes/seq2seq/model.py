@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from raymill.engine.recipe import Batch, Sums
 from raymill.errors import InputError
-from raymill.ops.attention import Segments
 from raymill.ops.dropout import dropout
 from raymill.ops.linear import Linear
 from raymill.ops.loss import cross_entropy
+from raymill.ops.segments import Bounds
 from raymill.recipes.seq2seq import t5
 from raymill.recipes.seq2seq.layout import Layout
 from raymill.recipes.seq2seq.settings import Model
@@ -74,9 +74,11 @@ class Transcriber(nn.Module):
         return self._drop(self.decoder_norm(hidden)) * self.shape.hidden**-0.5
 
     def forward(self, batch: Batch) -> Sums:
-        segments, labels = Segments(batch.host["label_lengths"], batch.device), batch["labels"]
+        segments, labels = batch.layout("label_lengths"), batch["labels"]
+        assert not isinstance(segments, Bounds)
         memory, bias = self.encode(batch["frames"]), self.decoder_bias(segments.longest)
         hidden = self.decode(batch["tokens"], bias, memory, t5.Taught(segments))
         smoothing = self.smoothing if self.training else 0.0
-        loss, right = cross_entropy(hidden, [self.embedding], labels, smoothing=smoothing)
-        return {"loss": loss, "count": len(labels), "right": right}
+        real = batch["real"] if batch.steady else None
+        loss, right = cross_entropy(hidden, [self.embedding], labels, smoothing=smoothing, real=real)
+        return {"loss": loss, "count": len(labels) if real is None else real.sum(), "right": right}

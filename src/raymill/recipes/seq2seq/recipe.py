@@ -11,12 +11,13 @@ import torch
 from rapidfuzz.distance import Levenshtein
 
 from raymill import storage
-from raymill.data.examples import Corpus, Examples
+from raymill.data.examples import Arrays, Corpus, Examples
 from raymill.data.files import list_files, with_suffix
 from raymill.data.index import Indexer
 from raymill.engine.recipe import Goal, Recipe, Scores, Scoring
 from raymill.errors import InputError, blame
 from raymill.formats.tfrecord import has_record_name
+from raymill.ops.segments import on_grid
 from raymill.recipes.seq2seq import audio, corpus, decoding, demo, generation, notes, segments, weights
 from raymill.recipes.seq2seq.layout import Segment
 from raymill.recipes.seq2seq.model import Transcriber, has_projection
@@ -51,6 +52,15 @@ class Seq2Seq(Recipe[Config, Transcriber]):
 
     def build(self, assets: Path, frozen: torch.dtype) -> Transcriber:
         return weights.build(self.config, assets, self.start)
+
+    def steady(self, model: Transcriber, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
+        by_token = {
+            "tokens": arrays["tokens"],
+            "labels": arrays["labels"],
+            "real": np.ones(len(arrays["labels"]), bool),
+        }
+        steady = on_grid(arrays["label_lengths"], by_token)
+        return steady and steady | {"frames": arrays["frames"]}
 
     def save(self, model: Transcriber, folder: Path) -> None:
         weights.save(model, folder, self.config)

@@ -6,10 +6,11 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from raymill.ops.attention import Segments, attend_padded
+from raymill.ops.attention import attend_padded
 from raymill.ops.dropout import dropout
 from raymill.ops.linear import Linear
 from raymill.ops.norm import RMSNorm
+from raymill.ops.segments import Grid, Segments
 from raymill.recipes.seq2seq.settings import Model
 
 EPSILON = 1e-6
@@ -116,7 +117,7 @@ class DecoderLayer(Layer):
 class Taught:
     """Attention for known labels: `[tokens, ...]` in, padded only among segments with a like number of them."""
 
-    def __init__(self, segments: Segments) -> None:
+    def __init__(self, segments: Segments | Grid) -> None:
         self.segments = segments
 
     def to_tokens(self, layer: DecoderLayer, qkv: Tensor, bias: Tensor) -> Tensor:
@@ -130,6 +131,6 @@ class Taught:
 
     def to_frames(self, layer: DecoderLayer, query: Tensor, memory: Tensor) -> Tensor:
         queries, frames = self.segments.pad(query), layer.heads(layer.cross_kv(memory))
-        sizes = [len(bucket) for bucket in queries]
+        sizes = [bucket.shape[0] for bucket in queries]
         buckets = zip(queries, *(part.split(sizes) for part in frames.unbind(-3)), strict=True)
         return self.segments.unpad([attend(query, key, value, None, layer.rate) for query, key, value in buckets])

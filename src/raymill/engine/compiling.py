@@ -1,0 +1,68 @@
+"""The model's repeated blocks through `torch.compile`: like blocks and all sizes of batch share one graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from raymill.errors import RaymillError
+
+BACKEND: Any = "inductor"
+_SETTINGS = {
+    "specialize_float": True,  # or a norm's epsilon would be a tensor on the host
+    "skip_nnmodule_hook_guards": False,  # blocks may differ in their hooks alone
+    "optimize_ddp": False,  # gradients are already ready block by block
+}
+# Compiling takes about a minute, which a tenth saved repays in ten.
+_PAYS_FROM_SECONDS, _PACE_KNOWN_AFTER_SECONDS, _PACE_KNOWN_AFTER_STEPS = 600, 20, 5
+
+
+def pays(device: torch.device, seconds: float, step: int, steps: int) -> bool:
+    """By the pace so far. On CPU it never does, and the clock must not decide a run's bits."""
+    known = seconds > _PACE_KNOWN_AFTER_SECONDS and step >= _PACE_KNOWN_AFTER_STEPS
+    return device.type == "cuda" and known and seconds / step * (steps - step) > _PAYS_FROM_SECONDS
+
+
+class CompiledBlocks:
+    """Only passes inside `used` are compiled, so that evaluation and generation never wait for the compiler."""
+
+    def __init__(self, blocks: Sequence[nn.Module], insist: bool) -> None:
+        self.ran = False
+        self._insist, self._in_use, self._failed = insist, False, False
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+        for block in blocks:
+            block.forward = partial(self._forward, block.forward)
+
+    @contextmanager
+    def used(self) -> Iterator[None]:
+        """Around a forward pass and its backward pass, which may repeat it."""
+        self._in_use = True
+        try:
+            yield
+        finally:
+            self._in_use = False
+
+    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._in_use or self._failed:
+            return forward(*args, **kwargs)
+        from torch._dynamo import config, exc
+        from torch.fx.experimental import _config as shapes
+
+        if not self._compiled:
+            torch.compiler.reset()  # a sweep's earlier trials would count towards the limit of recompilations
+        if forward not in self._compiled:
+            self._compiled[forward] = torch.compile(forward, dynamic=True, backend=BACKEND)
+        try:
+            # Sizes that happen to be equal in the first batch must not be tied.
+            with config.patch(_SETTINGS), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+                result = self._compiled[forward](*args, **kwargs)
+        except exc.TorchDynamoException as error:
+            if self._insist:
+                raise RaymillError(f"train.compile: {' '.join(str(error).split()):.400}") from error
+            self._failed = True  # as on a machine without a C compiler
+            return forward(*args, **kwargs)
+        self.ran = True
+        return result

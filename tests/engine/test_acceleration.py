@@ -1,0 +1,172 @@
+"""Compiled blocks and CUDA graphs give the plain curve, and a step never waits for the device."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+import cuda_on_cpu
+import five
+import pytest
+import torch
+from support import assert_same_curve, rows
+from torch._dynamo.utils import counters
+
+import raymill
+from raymill.api.loading import load_recipe
+from raymill.api.training import index
+from raymill.data.loading import Loader
+from raymill.engine import compiling, graphs
+from raymill.engine.batch import ahead
+from raymill.engine.learner import Learner
+from raymill.engine.team import Team
+
+CASES = [*five.RECIPES, "multipack with flash", "lora with flash"]
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """Gives a recipe's config, whose `output` holds the run in fp32 on CPU with nothing switched on."""
+    made = {}
+
+    def run(recipe):
+        if recipe not in made:
+            raymill.train(made.setdefault(recipe, five.config(recipe, tmp_path_factory.mktemp(recipe))))
+        return made[recipe]
+
+    return run
+
+
+@pytest.fixture
+def config(request, plain, monkeypatch):
+    recipe, _, flash = request.param.partition(" with ")
+    values = plain(recipe)
+    with cuda_on_cpu.flash_attention(monkeypatch) if flash else nullcontext():
+        yield values
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    made, start = [], Learner.__init__
+
+    def remember(learner, *arguments):
+        start(learner, *arguments)
+        monkeypatch.setattr(cuda_on_cpu.Recorder, "state", learner.state)
+
+    class Counting(cuda_on_cpu.Recorder):
+        def record(self, call):
+            made.append(call)
+            return super().record(call)
+
+    monkeypatch.setattr(Learner, "__init__", remember)
+    monkeypatch.setattr(graphs, "Recorder", Counting)
+    return made
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """The graphs are made and differentiated as for CUDA, and no kernel is built."""
+    monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
+    counters.clear()
+
+
+@pytest.mark.parametrize("config", CASES, indirect=True)
+def test_replayed_steps_give_the_plain_curve(config, recordings, tmp_path):
+    assert raymill.train(config, [f"output={tmp_path}"])["hardware"]["cuda_graphs"]
+    assert 1 <= len(recordings) <= 4
+    assert_same_curve(tmp_path, config["output"])
+
+
+@pytest.mark.parametrize(
+    "config, kinds_of_block",
+    # The last block of multipack computes only labelled rows, and seq2seq has two stacks.
+    [("multipack with flash", 2), ("distill", 1), ("lora", 1), ("seq2seq", 2), ("gpt", 1)],
+    indirect=["config"],
+)
+def test_blocks_compile_whole_and_once(config, kinds_of_block, traced, tmp_path):
+    assert raymill.train(config, [f"output={tmp_path}", "train.compile=true"])["hardware"]["compiled"]
+    assert not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == kinds_of_block
+    assert_same_curve(tmp_path, config["output"])
+
+
+def test_compiled_blocks_are_recomputed_and_take_micro_batches(plain, traced, tmp_path):
+    overrides = "train.compile=true", "train.gradient_checkpointing=true", "train.micro_batch_size=7"
+    config = plain("gpt")
+    raymill.train(config, [f"output={tmp_path}", *overrides])
+    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (1, {})
+    assert_same_curve(tmp_path, config["output"])
+
+
+def test_a_run_that_proves_long_compiles_and_records_again(plain, recordings, monkeypatch, tmp_path):
+    monkeypatch.setattr(compiling, "pays", lambda device, seconds, step, steps: step >= 4)
+    monkeypatch.setattr(torch, "compile", lambda forward, **_: forward)
+    config = plain("gpt")
+    assert raymill.train(config, [f"output={tmp_path}"])["hardware"]["compiled"]
+    assert len(recordings) == 2
+    assert_same_curve(tmp_path, config["output"])
+
+
+def test_without_a_compiler_a_run_goes_on_unless_it_asked_for_one(plain, monkeypatch, tmp_path):
+    def missing(*_):
+        raise RuntimeError("no C compiler")
+
+    monkeypatch.setattr(compiling, "BACKEND", missing)
+    monkeypatch.setattr(compiling, "pays", lambda *_: True)
+    config = plain("distill")
+    assert not raymill.train(config, [f"output={tmp_path / 'auto'}"])["hardware"]["compiled"]
+    assert_same_curve(tmp_path / "auto", config["output"])
+    with pytest.raises(raymill.RaymillError, match=r"train\.compile.*no C compiler"):
+        raymill.train(config, [f"output={tmp_path / 'asked'}", "train.compile=true"])
+
+
+@pytest.mark.parametrize("kind, seconds, steps, due", [("cuda", 30, 300, 1), ("cuda", 30, 200, 0), ("cpu", 30, 1e6, 0)])
+def test_only_a_long_run_on_a_gpu_compiles_unasked(kind, seconds, steps, due):
+    assert compiling.pays(torch.device(kind), seconds, 10, steps) == due
+
+
+def test_a_mixture_of_experts_runs_as_it_is_and_says_so(plain, recordings, tmp_path, capsys):
+    summary = raymill.train(plain("gpt"), [f"output={tmp_path}", "model.experts=2", "train.compile=true"])
+    assert not (summary["hardware"]["compiled"] or recordings)
+    assert "cannot be compiled" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", five.RECIPES)
+def test_a_step_reads_nothing_back_from_the_device(recipe, plain, tmp_path):
+    job, _ = index(load_recipe(plain(recipe)), str(tmp_path))
+    learner = Learner(job.recipe, Path(job.corpus.assets), Team(torch.device("cpu")))
+    with cuda_on_cpu.Listener() as heard:
+        learner.step(learner.stage(Loader(job.corpus.train, job.plan, 2).load(range(1))[0]), 1.0)
+    assert heard.count({"_fused_adamw_"}) and not heard.count(cuda_on_cpu.HOST_READS)
+
+
+def test_staging_works_ahead_keeps_the_order_and_passes_on_a_failure():
+    taken = []
+    staged = ahead(iter([4, 2, 1, 0]), lambda number: taken.append(number) or 4 // number)
+    assert [next(staged) for _ in range(3)] == [1, 2, 4]
+    with pytest.raises(ZeroDivisionError):
+        next(staged)
+    staged = ahead(iter([1, 2, 3]), lambda number: taken.append(number) or number)
+    next(staged)
+    staged.close()
+    assert taken[4:] == [1, 2]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("precision, tolerance", [("fp32", 2e-3), ("bf16", 5e-2), ("fp16", 2e-2)])
+@pytest.mark.parametrize("compiled, replayed", [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize("recipe", five.RECIPES)
+def test_on_cuda(recipe, compiled, replayed, precision, tolerance, plain, tmp_path):
+    keys = f"train.compile={compiled}", f"train.cuda_graphs={replayed}", f"train.precision={precision}"
+    config = plain(recipe)
+    used = raymill.train(config, [f"output={tmp_path}", "scale.device=cuda", *keys])["hardware"]
+    assert (used["compiled"], used["cuda_graphs"]) == (compiled, replayed)
+    for name in ("train_loss", "grad_norm"):
+        ours, wanted = ([row[name] for row in rows(run)] for run in (tmp_path, config["output"]))
+        assert ours == pytest.approx(wanted, rel=tolerance * (1 if name == "train_loss" else 4))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_cuda_each_replay_draws_its_own_dropout(plain, tmp_path):
+    # At this rate, on one batch, only dropout moves the loss.
+    keys = "scale.device=cuda", "model.dropout=0.3", "train.lr=1e-12", "data.max_train_examples=8", "data.unk_rate=0"
+    assert raymill.train(plain("distill"), [f"output={tmp_path}", *keys])["hardware"]["cuda_graphs"]
+    assert len({round(row["train_loss"], 5) for row in rows(tmp_path)[2:]}) > 5
