@@ -1,16 +1,24 @@
 """Runs the sides of a comparison in turn, each in a process of its own, and reports their ratios."""
 
 import csv
+import gc
+import json
 import multiprocessing
 import resource
 import shutil
 import statistics
+import subprocess
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+RAYMILL = str(Path(sys.executable).with_name("raymill"))
+# Untimed steps. On a GPU the first compiles, the second is recorded, and the rest let the host get ahead.
+WARM_UP = {"cpu": 1, "cuda": 8}
 
 
 @dataclass(frozen=True)
@@ -53,16 +61,30 @@ def timed(work: Callable[[], Any], device: str = "cpu") -> tuple[float, Any]:
     return time.perf_counter() - began, result
 
 
-def train_rows(config: dict[str, Any], setting: Setting) -> list[dict[str, float]]:
-    """metrics.csv of a fresh run through `raymill.train`."""
+def train_rows(config: dict[str, Any], setting: Setting, by_command: bool = False) -> list[dict[str, float]]:
+    """metrics.csv of a fresh run, through `raymill.train` or the command."""
     import raymill
 
     output = setting.scratch / f"run-{time.monotonic_ns()}"
-    raymill.train(config | {"output": str(output)}, [f"scale.device={setting.device}"])
+    keys = [f"output={output}", f"scale.device={setting.device}"]
+    if setting.device == "cuda" and config["train"].get("max_steps") != 1:
+        keys.append("train.compile=true")  # as a run of real length would
+    if by_command:
+        (file := output.with_suffix(".json")).write_text(json.dumps(config))
+        subprocess.run([RAYMILL, "train", file, *keys], check=True, stdout=subprocess.DEVNULL)
+    else:
+        raymill.train(config, keys)
     with open(output / "metrics.csv") as file:
         rows = [{name: float(cell) for name, cell in row.items() if cell} for row in csv.DictReader(file)]
     shutil.rmtree(output)
     return rows
+
+
+def steady(rows: list[dict[str, float]], unit: str, setting: Setting, check: float | None = None) -> Sample:
+    """The steps after the warm-up. Without `check`, the first loss serves."""
+    first, last = rows[WARM_UP[setting.device] - 1], rows[-1]
+    check = rows[0]["train_loss"] if check is None else check
+    return Sample(last["seconds"] - first["seconds"], last[unit] - first[unit], check)
 
 
 def product_limit(multiplications: float, work: float, setting: Setting) -> Iterator[Sample]:
@@ -82,7 +104,11 @@ def _serve(side: Side, setting: Setting, pipe: Any) -> None:
     try:
         samples = side(setting)
         while pipe.recv():
-            pipe.send(next(samples))
+            sample = next(samples)
+            if setting.device == "cuda":  # the sides share one card
+                gc.collect()
+                sys.modules["torch"].cuda.empty_cache()
+            pipe.send(sample)
         if setting.device == "cuda":
             import torch
 

@@ -4,17 +4,20 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
+import manual_inputs
 import numpy as np
 import pytest
 import tiny
-import typer
 from support import RAYMILL, assert_same_curve
 
 from raymill.api.loading import load_recipe
-from raymill.cli import app
+from raymill.cli import main
+from raymill.cluster.session import connect
 from raymill.config.loading import read_values
 
 ROOT = Path(__file__).parents[1]
@@ -33,21 +36,39 @@ def run(script, folder):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_configs_validate_and_links_lead_somewhere(page, tmp_path):
-    lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
-    for words in (
-        shlex.split(line.partition(" > ")[0], comments=True) for line in lines if line.startswith("raymill ")
-    ):
-        command, arguments = typer.main.get_command(app), words[1:]
-        while hasattr(command, "commands"):
-            command = command.commands[arguments.pop(0)]
-        command.make_context("raymill", arguments)
+def test_configs_validate_and_links_lead_somewhere(page, tmp_path):
     for block in blocks(page, "yaml"):
         (file := tmp_path / "c.yaml").write_text(block)
         if ":" not in read_values(file).get("recipe", ":"):
             assert load_recipe(file).config.output
     for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+def commands(page):
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("raymill ")]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if commands(page) and page.stem not in ("README", "own-recipe")],
+    ids=lambda p: p.stem,
+)
+def test_a_pages_commands_run(page, tmp_path, monkeypatch):
+    """As they are written, on small stand-ins for the files and models that they name, and cut to a few steps."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "ray_jobs", "ray_jobs")
+    more, results = getattr(manual_inputs, page.stem)(tmp_path, blocks(page, "yaml"))
+    with connect() if page.stem == "sweeps" else nullcontext():
+        for words in commands(page):
+            keys = (
+                [*more, "scale.workers=1", "scale.engine=local"] if words[0] == "demo" or "best" in words[1] else more
+            )
+            with pytest.raises(SystemExit) as ended:
+                main([*words, *(keys if words[0] in ("train", "demo") else ())])
+            assert not ended.value.code, words
+    assert [name for name in results if not (tmp_path / name).exists()] == []
 
 
 def test_the_readmes_walk_through(tmp_path):

@@ -68,14 +68,13 @@ def stepper(model: Student, device: str, fused: bool, compiled: bool) -> Callabl
     return step
 
 
-def prepare(teacher: Path, vocab: Path, corpus: Path, output: Path, device: str) -> None:
+def prepare(teacher: Path, vocab: Path, corpus: Path, output: Path) -> None:
     """Batches of 16 in file order, on all cores, to uncompressed shards of 256."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
     from tokenizers import BertWordPieceTokenizer
 
-    provider = "CUDAExecutionProvider" if device == "cuda" else "CPUExecutionProvider"
-    session, tokenizer = onnxruntime.InferenceSession(teacher, providers=[provider]), BertWordPieceTokenizer(str(vocab))
+    session, tokenizer = onnxruntime.InferenceSession(teacher), BertWordPieceTokenizer(str(vocab))
     texts = corpus.read_text(encoding="utf-8").splitlines()
     rows = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
     output.mkdir()

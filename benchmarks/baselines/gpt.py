@@ -51,39 +51,36 @@ def _rate(step: int) -> float:
     return 0.1 + 0.45 * (1 + math.cos(math.pi * (step - WARMUP) / (STEPS - WARMUP)))
 
 
-def _train(model: nn.Module, windows: Tensor, device: str) -> None:
-    weights, cuda = list(model.parameters()), device == "cuda"
+def _train(model: nn.Module, windows: Tensor) -> None:
+    weights = list(model.parameters())
     groups = [
         {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": 0.1},
         {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, 1e-3, (0.9, 0.99), fused=cuda)
+    optimizer = torch.optim.AdamW(groups, 1e-3, (0.9, 0.99))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, _rate)
     for _ in range(STEPS):
-        with torch.autocast(device, torch.bfloat16, enabled=cuda):
-            loss = model(windows[torch.randint(len(windows), (BATCH,))].to(device))
-        loss.backward()
+        model(windows[torch.randint(len(windows), (BATCH,))]).backward()
         nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
 
 
-def nanogpt(setting: Setting, text: Path, compiled: bool) -> Iterator[Sample]:
+def nanogpt(text: Path, compiled: bool) -> Iterator[Sample]:
     """All of its steps, compilation left out. If it ends above the target, it would need longer still."""
     characters, ids = np.unique(np.frombuffer(text.read_bytes(), np.uint8), return_inverse=True)
     train, val = torch.from_numpy(ids).tensor_split([int(0.9 * len(ids))])
     windows = train.unfold(0, CONTEXT + 1, 1)
     for seed in itertools.count():
         torch.manual_seed(seed)
-        model = CharacterModel(len(characters)).to(setting.device)
+        model = CharacterModel(len(characters))
         run = torch.compile(model) if compiled else model
-        with torch.autocast(setting.device, torch.bfloat16, enabled=setting.device == "cuda"):
-            run(windows[torch.arange(BATCH)].to(setting.device)).backward()
+        run(windows[torch.arange(BATCH)]).backward()
         model.zero_grad()
-        seconds, _ = timed(lambda run=run: _train(run, windows, setting.device), setting.device)
+        seconds, _ = timed(lambda run=run: _train(run, windows))
         with torch.no_grad():
-            bits = model(val.unfold(0, CONTEXT + 1, CONTEXT).to(setting.device)).item() / math.log(2)
+            bits = model(val.unfold(0, CONTEXT + 1, CONTEXT)).item() / math.log(2)
         size = sum(weight.numel() for weight in model.parameters())
         yield Sample(seconds, note=f"{bits:.3f} bits a byte in {seconds:.1f} s, {size:,} parameters")
 

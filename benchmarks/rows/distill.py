@@ -28,17 +28,27 @@ def _teacher_file(name: str) -> Path:
     return Path(hf_hub_download(TEACHER, name))
 
 
-def write_shards(setting: Setting) -> None:
-    """LJ Speech's sentences in the teacher's ids. A step's time does not depend on the targets, which are random."""
-    import torch
+def _rows(setting: Setting) -> list[list[int]]:
+    """LJ Speech's sentences in the teacher's ids, or without them random ids of like lengths."""
+    if setting.data is None:
+        random = np.random.default_rng(0)
+        lengths = random.normal(22.5, 7.5, SHARDS * SHARD_SIZE).clip(4).astype(int)
+        return [random.integers(1, VOCAB, length).tolist() for length in lengths]
     from tokenizers import BertWordPieceTokenizer
+
+    tokenizer = BertWordPieceTokenizer(str(_teacher_file("vocab.txt")))
+    return [encoding.ids for encoding in tokenizer.encode_batch(_corpus(setting).read_text("utf-8").splitlines())]
+
+
+def write_shards(setting: Setting) -> None:
+    """A step's time does not depend on the targets, which are random."""
+    import torch
 
     from benchmarks.baselines import distill as baseline
 
-    tokenizer, random = BertWordPieceTokenizer(str(_teacher_file("vocab.txt"))), np.random.default_rng(0)
-    rows = [encoding.ids for encoding in tokenizer.encode_batch(_corpus(setting).read_text("utf-8").splitlines())]
-    tokens = sorted({0, 100, 101, 102}.union(*rows))
-    token_map = np.ones(tokenizer.get_vocab_size(), np.int64)
+    rows, random = _rows(setting), np.random.default_rng(0)
+    tokens = sorted({0, 100, 101, 102}.union(*rows)) if setting.data else range(VOCAB)
+    token_map = np.ones(max(tokens) + 1, np.int64)
     token_map[tokens] = np.arange(VOCAB)
     for name, size, shards in (("data", SHARD_SIZE, SHARDS), ("check", 8, 1)):
         folder = setting.scratch / name
@@ -107,9 +117,7 @@ def limit(setting: Setting) -> Iterator[Sample]:
 
 def write_corpus(setting: Setting) -> None:
     lines = _corpus(setting).read_text("utf-8").splitlines(keepends=True)
-    (setting.scratch / "corpus.txt").write_text(
-        "".join(lines[:PREPARED_LINES] if setting.device == "cpu" else lines), "utf-8"
-    )
+    (setting.scratch / "corpus.txt").write_text("".join(lines[:PREPARED_LINES]), "utf-8")
 
 
 def preparing(by_raymill: bool, weights: str, setting: Setting) -> Iterator[Sample]:
@@ -120,10 +128,9 @@ def preparing(by_raymill: bool, weights: str, setting: Setting) -> Iterator[Samp
     teacher, vocab, corpus = _teacher_file(weights), _teacher_file("vocab.txt"), setting.scratch / "corpus.txt"
     _teacher_file("tokenizer_config.json")
     texts, output = len(corpus.read_text("utf-8").splitlines()), setting.scratch / f"shards-{by_raymill}"
-    work = partial(baseline.prepare, teacher, vocab, corpus, output, setting.device)
+    work = partial(baseline.prepare, teacher, vocab, corpus, output)
     if by_raymill:
-        batch_size = 128 if setting.device == "cuda" else 16
-        work = partial(prepare_distill, teacher, corpus, output, device=setting.device, batch_size=batch_size)
+        work = partial(prepare_distill, teacher, corpus, output, device="cpu")
     while True:
         seconds, _ = timed(work)
         check = float(np.abs(np.load(output / "shard-00001.npz")["teacher"]).sum(dtype=np.float64))
@@ -141,7 +148,9 @@ def comparisons(device: str) -> Iterator[Comparison]:
             "limit": limit,
         }
         tolerance = 1e-4 if device == "cpu" else 1e-2
-        yield Comparison(f"distill step, batch {batch}", "texts", sides, write_shards, True, tolerance)
+        yield Comparison(f"distill step, batch {batch}", "texts", sides, write_shards, tolerance=tolerance)
+    if device == "cuda":
+        return
     for kind, weights in (("fp32", "onnx/model.onnx"), ("int8", "onnx/model_quantized.onnx")):
         sides = {"raymill": partial(preparing, True, weights), "plain": partial(preparing, False, weights)}
         tolerance = 1e-2 if kind == "int8" else 1e-5  # an int8 teacher rounds by the range of its whole batch

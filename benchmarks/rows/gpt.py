@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.harness import Comparison, Sample, Setting, product_limit, train_rows
+from benchmarks.harness import WARM_UP, Comparison, Sample, Setting, product_limit, steady, train_rows
 
 TARGET_BITS, TEXT = 2.71, "text/tinyshakespeare.txt"
 # With a token for each byte, the context is 64 characters as the baseline's is.
 BYTES = ("data.merges=0", "train.max_steps=240", "train.batch_size=24", "train.lr=1e-2")
 STEPS, BATCH, CONTEXT, WIDTH, LAYERS, VOCABULARY = 20, 64, 64, 48, 6, 457
+SCRIPT = {"optimizer": "adamw", "lr": 1e-3, "weight_decay": 1e-3}
 
 
 def to_target(overrides: Sequence[str], setting: Setting) -> Iterator[Sample]:
@@ -29,7 +30,7 @@ def to_target(overrides: Sequence[str], setting: Setting) -> Iterator[Sample]:
     config = read_values(Path(__file__).parents[2] / "ray_jobs/gpt-shakespeare.yaml", overrides)
     config["data"]["path"] = str(setting.data / TEXT)
     for seed in itertools.count():
-        last = train_rows(config | {"seed": seed}, setting)[-1]
+        last = train_rows(config | {"seed": seed}, setting, by_command=True)[-1]
         if (bits := last["val_bits_per_byte"]) > TARGET_BITS:
             raise RuntimeError(f"seed {seed} ends at {bits:.3f} bits a byte")
         yield Sample(last["seconds"], note=f"{bits:.3f} bits a byte in {last['seconds']:.1f} s")
@@ -38,7 +39,7 @@ def to_target(overrides: Sequence[str], setting: Setting) -> Iterator[Sample]:
 def nanogpt(compiled: bool, setting: Setting) -> Iterator[Sample]:
     from benchmarks.baselines import gpt
 
-    return gpt.nanogpt(setting, setting.data / TEXT, compiled)
+    return gpt.nanogpt(setting.data / TEXT, compiled)
 
 
 def write_text(path: Path, size: int) -> None:
@@ -59,7 +60,7 @@ def _step_config(setting: Setting) -> dict[str, Any]:
     return {
         "recipe": "gpt",
         "data": {"path": str(setting.scratch / "text.txt"), "val_fraction": 0},
-        "train": {"max_steps": STEPS + 1, "batch_size": BATCH, "optimizer": "adamw", "lr": 1e-3, "weight_decay": 1e-3},
+        "train": {"max_steps": STEPS + WARM_UP[setting.device], "batch_size": BATCH} | SCRIPT,
         "generate": {"length": 1},
     }
 
@@ -85,8 +86,7 @@ def prepare_step(setting: Setting) -> None:
 def step(setting: Setting) -> Iterator[Sample]:
     config = _step_config(setting) | {"model": {"init_from": str(setting.scratch / "start")}}
     while True:
-        first, *_, last = train_rows(config, setting)
-        yield Sample(last["seconds"] - first["seconds"], STEPS, first["train_loss"])
+        yield steady(train_rows(config, setting), "step", setting)
 
 
 def plain(compiled: bool, setting: Setting) -> Iterator[Sample]:
@@ -122,12 +122,13 @@ def start_on_text(size: int, setting: Setting) -> Iterator[Sample]:
 
 
 def comparisons(device: str) -> Iterator[Comparison]:
-    ours = {"raymill": partial(to_target, ()), "raymill, reading bytes": partial(to_target, BYTES)}
-    theirs = {"nanoGPT's settings": partial(nanogpt, False), "the same, compiled": partial(nanogpt, True)}
-    yield Comparison("gpt-shakespeare", "runs", ours | theirs, needs_data=True)
     token = LAYERS * (10 * WIDTH**2 + WIDTH * CONTEXT) + WIDTH * VOCABULARY
     sides = {"raymill": step, "plain": partial(plain, False), "compiled": partial(plain, True)}
     sides["limit"] = partial(product_limit, 3 * token * BATCH * CONTEXT, 1)
     yield Comparison("gpt-step", "steps", sides, prepare_step, tolerance=2e-2 if device == "cuda" else 1e-4)
-    sizes = {"1 GB on one line": partial(start_on_text, 10**9), "100 MB": partial(start_on_text, 10**8)}
-    yield Comparison("gpt-memory", "MB", sizes)
+    if device == "cpu":
+        ours = {"raymill": partial(to_target, ()), "raymill, reading bytes": partial(to_target, BYTES)}
+        theirs = {"nanoGPT's settings": partial(nanogpt, False), "the same, compiled": partial(nanogpt, True)}
+        yield Comparison("gpt-shakespeare", "runs", ours | theirs, needs_data=True)
+        sizes = {"1 GB on one line": partial(start_on_text, 10**9), "100 MB": partial(start_on_text, 10**8)}
+        yield Comparison("gpt-memory", "MB", sizes)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import Comparison, Sample, Setting, product_limit, train_rows
+from benchmarks.harness import WARM_UP, Comparison, Sample, Setting, product_limit, steady, train_rows
 
 WIDTH, FEED_FORWARD, HEADS, KEY_HEADS, HEAD = 1024, 3072, 16, 8, 128
 
@@ -47,7 +47,10 @@ def prepare(setting: Setting, codes: int) -> None:
     source.tokenizer.save_pretrained(setting.scratch / "model")
     for name in ("data", "neucodec"):
         (setting.scratch / "corpus" / name).mkdir(parents=True)
-    paths, content = [f"{number}.pt" for number in range(6 * shape.packs * (shape.steps + 1))], io.BytesIO()
+    paths, content = (
+        [f"{number}.pt" for number in range(6 * shape.packs * (shape.steps + WARM_UP[setting.device]))],
+        io.BytesIO(),
+    )
     torch.save({"codes": torch.randint(shape.speech_vocab, (1, 1, codes))}, content)
     with zipfile.ZipFile(setting.scratch / "corpus/neucodec/en_us-train.zip", "w") as archive:
         for path in paths:
@@ -63,11 +66,10 @@ def ours(setting: Setting) -> Iterator[Sample]:
         "recipe": "multipack",
         "data": {"path": str(setting.scratch / "corpus"), "speech_vocab": shape.speech_vocab, "val_fraction": 0},
         "model": {"name": str(setting.scratch / "model")},
-        "train": {"max_steps": shape.steps + 1, "batch_size": shape.packs},
+        "train": {"max_steps": shape.steps + WARM_UP[setting.device], "batch_size": shape.packs},
     }
     while True:
-        first, *_, last = train_rows(config, setting)
-        yield Sample(last["seconds"] - first["seconds"], last["examples"] - first["examples"], first["train_loss"])
+        yield steady(train_rows(config, setting), "examples", setting)
 
 
 def ours_on_stock_products(setting: Setting) -> Iterator[Sample]:
@@ -120,7 +122,7 @@ def comparisons(device: str) -> Iterator[Comparison]:
         ),
     ):
         sides = {"raymill": ours} | {side: partial(baseline, *how) for side, how in baselines.items()}
-        if device == "cpu":
+        if device == "cpu" and len(baselines) > 1:
             sides["raymill without oneDNN"] = ours_on_stock_products
         sides["limit"] = partial(product_limit, needed_multiplications(SHAPES[device], codes + 2 + LABELS), 1)
         tolerance = 2e-2 if device == "cuda" else 1e-3

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Comparison, Sample, Setting, product_limit, timed, train_rows
+from benchmarks.harness import WARM_UP, Comparison, Sample, Setting, product_limit, steady, timed, train_rows
 
 FRAMES, WIDTH, FEED_FORWARD, LAYERS = 127, 512, 1024, 8
 VOCAB = FRAMES * 88 + 2
@@ -60,7 +60,7 @@ def prepare(setting: Setting) -> None:
         power = np.exp(random.normal(-4, 3, (FRAMES, WIDTH))).astype("<f4")
         labels = np.append(np.sort(random.choice(VOCAB - 2, count - 1, replace=False)) + 1, 0)
         records.append(tfexample.encode({"inputs_embeds": power.tobytes(), "labels": labels}))
-    for name, copies in (("batch.tfrecord", 1), ("steps.tfrecord", shape.steps + 1)):
+    for name, copies in (("batch.tfrecord", 1), ("steps.tfrecord", shape.steps + WARM_UP[setting.device])):
         with open(setting.scratch / name, "wb") as file:
             tfrecord.write_records(file, records * copies)
     runner = opened(setting, None)[0]
@@ -77,9 +77,7 @@ def our_steps(setting: Setting) -> Iterator[Sample]:
     del runner
     values = config(setting, "steps.tfrecord") | {"model": {"init_from": str(setting.scratch / "model")}}
     while True:
-        first, *_, last = train_rows(values, setting)
-        check = float(sums["loss"] / sums["count"])
-        yield Sample(last["seconds"] - first["seconds"], last["examples"] - first["examples"], check)
+        yield steady(train_rows(values, setting), "examples", setting, float(sums["loss"] / sums["count"]))
 
 
 def their_steps(fused: bool, compiled: bool, setting: Setting) -> Iterator[Sample]:

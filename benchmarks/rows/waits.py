@@ -1,16 +1,14 @@
 """What users wait for besides steps, through the command, on a speech corpus of two sizes."""
 
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import Comparison, Sample, Setting
+from benchmarks.harness import RAYMILL, Comparison, Sample, Setting
 
 SIZES = (4_000, 40_000)
-RAYMILL = str(Path(sys.executable).with_name("raymill"))
 
 
 def prepare(setting: Setting) -> None:

@@ -14,6 +14,8 @@ import pytest
 from regression import values
 from support import OWN_MOUNTS, RAYMILL, logged_steps, needs_mounts, rows, wait_for, write_config
 
+SMALL_SHARED_MEMORY = *OWN_MOUNTS, "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "sh"
+
 
 class Run:
     def __init__(self, folder, *overrides, prefix=()):
@@ -71,10 +73,15 @@ def test_a_whole_run_names_no_address_but_loopback(tmp_path):
     assert not any(run.token.encode() in path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_the_group_saves_and_leaves_no_process(number, tmp_path):
-    run = Run(tmp_path, "model.pause=0.2", "train.epochs=1000", "train.checkpoint_every=10000")
-    run.watch(until=lambda: logged_steps(tmp_path / "run") > 1)
+@pytest.mark.parametrize(
+    "number, prefix",
+    [(signal.SIGINT, ()), pytest.param(signal.SIGTERM, SMALL_SHARED_MEMORY, marks=needs_mounts)],
+    ids=["in a terminal", "in Docker"],
+)
+def test_a_signal_to_the_group_saves_and_leaves_no_process(number, prefix, tmp_path):
+    keys = "model.pause=0.2", "train.epochs=1000", "train.checkpoint_every=10000", f"data.ballast={16 << 20}"
+    run = Run(tmp_path, *keys, prefix=prefix)
+    run.watch(until=lambda: logged_steps(tmp_path / "run") > 8)  # more than Docker's 64 MB have been streamed
     listeners = [
         link.laddr.ip for member in run.alive() for link in member.net_connections() if link.status == "LISTEN"
     ]
@@ -89,10 +96,3 @@ def test_a_signal_to_the_group_saves_and_leaves_no_process(number, tmp_path):
 def test_a_failure_is_one_message_and_leaves_no_process(tmp_path):
     code, log = Run(tmp_path, "model.fault=memory").end()
     assert code == 1 and log.splitlines()[1:] == [log.splitlines()[-1]] and "out of memory" in log, log
-
-
-@needs_mounts
-def test_dockers_64_mb_of_shared_memory_are_enough(tmp_path):
-    small = *OWN_MOUNTS, "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "sh"
-    code, log = Run(tmp_path, f"data.ballast={16 << 20}", prefix=small).end()
-    assert code == 0, log

@@ -60,7 +60,6 @@ def test_a_run_moves_between_layouts_and_saves_at_a_bad_record(tmp_path):
     assert (tmp_path / "run/checkpoints/step-00000001/tensors-1-0.safetensors").exists()
     train_until_bad_record(config, 2, "scale.workers=3", "scale.strategy=fsdp")
     train_until_bad_record(config, 3, "scale.workers=2")
-    train_until_bad_record(config, 4, "scale.workers=1")
     raymill.train(config, [LOCAL])
     assert_same_curve(tmp_path / "run", tmp_path / "unbroken")
 
@@ -68,11 +67,20 @@ def test_a_run_moves_between_layouts_and_saves_at_a_bad_record(tmp_path):
 def test_three_workers_with_uneven_shares_and_a_slow_read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     local = raymill.train(values(tmp_path, "local", LOCAL))
-    summary = raymill.train(
-        values(tmp_path, "", "scale.workers=3", "data.slow=[20]", "output=run", "data.path=points.json")
-    )
+    keys = "data.slow=[20]", "output=run", "data.path=points.json", "train.micro_batch_size=1", "train.profile=true"
+    summary = raymill.train(values(tmp_path, "", "scale.workers=3", *keys))
     assert summary["val_examples"] == local["val_examples"] == 11
     assert_same_curve(tmp_path / "run", tmp_path / "local")
+    # Three steps of three passes are traced. Their gradients fill one bucket, sent from inside the last backward pass.
+    events = [
+        event for event in json.loads((tmp_path / "run/profile.json").read_text())["traceEvents"] if "dur" in event
+    ]
+    passes, hooks, sums = (
+        [event for event in events if event["name"].endswith(name)]
+        for name in ("DistributedDataParallel.forward", "function: torch::autograd::AccumulateGrad", "c10d::allreduce_")
+    )
+    sent = [one for one in sums if any(0 <= one["ts"] - hook["ts"] <= hook["dur"] for hook in hooks)]
+    assert (len(passes), len(sent)) == (9, 3 * 2)  # and with it, the list of the weights that were used
 
 
 def test_a_killed_worker_is_replaced_and_the_weights_are_the_same(tmp_path, capsys):

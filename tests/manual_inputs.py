@@ -1,0 +1,84 @@
+"""For each page of the manual: writes what its commands read, and gives keys that shorten them and what they leave."""
+
+import shutil
+from pydoc_data.topics import topics
+from zipfile import ZipFile
+
+import pytest
+import regression
+import tiny
+from support import write_config
+
+import raymill
+from raymill.engine import loop
+from raymill.errors import Interrupted
+from raymill.recipes.distill import demo as distill_demo
+from raymill.recipes.lora import demo as lora_demo
+from raymill.recipes.seq2seq import demo as seq2seq_demo
+from raymill.recipes.seq2seq import midi
+
+SHORT = ["train.max_steps=2", "train.batch_size=4", "data.max_val_examples=4"]
+
+
+def multipack(folder, configs):
+    (folder / "speech.yaml").write_text(configs[0])
+    tiny.pretrained(folder / "Qwen/Qwen3-0.6B")  # a folder of the hub's name takes its place
+    corpus = tiny.speech_corpus(folder / "corpora/fleurs", train=8, dev=2)
+    for file in list(corpus.glob("*/en_us-*")):
+        shutil.copy(file, file.with_name(file.name.replace("en_us", "de_de")))
+    tiny.speech_corpus(folder / "corpora/other", train=2, dev=2)
+    (folder / "codes").mkdir()
+    with ZipFile(corpus / "neucodec/en_us-dev.zip") as archive:
+        (folder / "codes/123.pt").write_bytes(archive.read(archive.namelist()[0]))
+    return SHORT, ["runs/speech/model/raymill.json"]
+
+
+def gpt(folder, configs):
+    (folder / "tinyshakespeare.txt").write_text(topics["compound"], encoding="utf-8")
+    return SHORT, ["runs/gpt-shakespeare/model/model.safetensors"]
+
+
+def lora(folder, configs):
+    songs = lora_demo.write_songs(folder / "DadaGP-v1.1", 20, measures=2)
+    metadata = songs / "_DadaGP_all_metadata.json"
+    metadata.write_text(metadata.read_text().replace("genre:blues", "genre:rock"))
+    shutil.copy(songs / "metal/0.gp5.tokens.txt", folder / "intro.tokens.txt")
+    tiny.pretrained(folder / "distilbert/distilgpt2", "gpt2", {"n_embd": 32, "n_head": 2, "n_layer": 1})
+    return SHORT, ["song.tokens.txt", "runs/lora-dadagp/export/model.safetensors"]
+
+
+def distill(folder, configs):
+    distill_demo.write_teacher(folder / "Xenova/all-MiniLM-L6-v2", width=24)
+    for seed, name in enumerate(("sentences.txt", "lines.txt")):
+        (folder / name).write_text("\n".join(distill_demo.sentences(40, seed)))
+    return SHORT, ["runs/distill/model/bert.student.int8.onnx", "data/other/dataset.json"]
+
+
+def seq2seq(folder, configs):
+    (folder / "recordings").mkdir()
+    for seed in range(2):
+        samples, onsets = seq2seq_demo.play(seed, 1)
+        seq2seq_demo.write_sound(folder / f"recordings/{seed}.wav", samples)
+        (folder / f"recordings/{seed}.mid").write_bytes(midi.to_midi(onsets, 0.1, 64))
+    shutil.copy(folder / "recordings/0.wav", folder / "take.wav")
+    return SHORT, ["take.mid"]
+
+
+def resuming(folder, configs):
+    keys = "train.max_steps=220", "train.checkpoint_every=200", "data.val_examples=0"
+    config = write_config(folder / "config.yaml", regression.values(folder, "runs/first", *keys))
+
+    def stop(self):
+        raise Interrupted
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(loop._Loop, "finish", stop)
+        raymill.train(config)
+    return [], ["runs/first/model", "runs/next/model"]
+
+
+def sweeps(folder, configs):
+    (folder / "text.txt").write_text(topics["compound"][:3000], encoding="utf-8")
+    run = "recipe: gpt\noutput: runs/sweep\ndata: {path: text.txt}\ntrain: {max_steps: 1}\ngenerate: {length: 1}\n"
+    (folder / "sweep.yaml").write_text(run + configs[0])
+    return [], ["runs/sweep/trials/0032/model", "runs/sweep/best/model"]
