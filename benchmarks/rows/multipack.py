@@ -76,7 +76,7 @@ def ours_on_stock_products(setting: Setting) -> Iterator[Sample]:
     """Shows how much of the lead is oneDNN's, which a GPU or another CPU will not give."""
     from raymill.ops import linear
 
-    linear._HAS_ONEDNN = False
+    linear.HAS_ONEDNN = False
     return ours(setting)
 
 

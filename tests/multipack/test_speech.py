@@ -230,3 +230,15 @@ def test_a_model_that_was_moved_starts_another_run(tmp_path):
 def test_sigkill(tmp_path):
     values = tiny.config(tiny.speech_corpus(tmp_path / "corpus"), "", "model.overrides.attention_dropout=0.1")
     assert_survives_sigkill(values, tmp_path)
+
+
+def test_eval_reads_the_runs_index_and_does_without_it(tmp_path, monkeypatch):
+    summary = raymill.train(tiny.config(tiny.speech_corpus(tmp_path / "data"), tmp_path / "run", "train.max_steps=1"))
+    before = sorted((tmp_path / "run").rglob("*"))
+    with monkeypatch.context() as patch:
+        patch.delattr("raymill.data.index.Indexer._build")
+        assert raymill.evaluate(tmp_path / "run")["val_loss"] == pytest.approx(summary["val_loss"])
+    raymill.evaluate(tmp_path / "run", data=tiny.speech_corpus(tmp_path / "other"))
+    assert sorted((tmp_path / "run").rglob("*")) == before
+    (tmp_path / "run/cache").rename(tmp_path / "removed")
+    assert raymill.evaluate(tmp_path / "run")["val_loss"] == pytest.approx(summary["val_loss"])

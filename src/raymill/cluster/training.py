@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
+from ray.data._internal.stats import get_or_create_stats_actor
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
@@ -132,6 +133,14 @@ def in_thread(call: Callable[[], Any]) -> "Future[Any]":
     return future
 
 
+def post_until(fit: "Future[Any]", mailbox: Any, stopping: Callable[[], bool]) -> Iterator[list[Any]]:
+    """Leaves the driver's orders and takes the workers' messages, over and over, and once after `fit` has ended."""
+    ended = False
+    while not ended:
+        ended = not wait([fit], POLL_SECONDS).not_done
+        yield ray.get(mailbox.collect.remote(stopping(), resources.draining_nodes()))
+
+
 @dataclass(frozen=True)
 class _Driver:
     job: Job
@@ -162,13 +171,13 @@ class _Driver:
     def attempt(self) -> dict[str, Any] | BaseException:
         """The summary, or what ended the workers."""
         outcome: dict[str, Any] | BaseException | None = None
-        workers, spare, ended, growing = self.team_size(), None, False, False
+        workers, spare, growing = self.team_size(), None, threading.Event()
         with open_mailbox() as mailbox, ExitStack() as stack:
             fit = in_thread(_trainer(self.job, self.session, self.placement, workers, mailbox).fit)
-            while not ended:
-                ended = not wait([fit], POLL_SECONDS).not_done
-                growing = growing or bool(spare and spare.granted(1, _GROWTH_PATIENCE_SECONDS))
-                for message in ray.get(mailbox.collect.remote(growing or self.stopping(), resources.draining_nodes())):
+            for messages in post_until(fit, mailbox, lambda: growing.is_set() or self.stopping()):
+                if spare and spare.granted(1, _GROWTH_PATIENCE_SECONDS):
+                    growing.set()
+                for message in messages:
                     # Only now, or these requests would compete with the workers' own.
                     spare = spare or stack.enter_context(
                         seats.asking(self.placement, self.job.config.scale.workers - workers)
@@ -180,7 +189,7 @@ class _Driver:
                 if not spare and self.stopping():
                     raise Interrupted(_NOT_STARTED)
         if isinstance(outcome, Interrupted) and not self.stopping():
-            return _Moved("there is room for more workers" if growing else "a worker's node is being drained")
+            return _Moved("there is room for more workers" if growing.is_set() else "a worker's node is being drained")
         return outcome or fit.exception() or RaymillError("the workers ended without a result")
 
 
@@ -192,6 +201,7 @@ def train(
     job: Job, session: Session, placement: Placement, report: Callable[[Report], None], stopping: Callable[[], bool]
 ) -> dict[str, Any]:
     driver, losses = _Driver(job, session, placement, report, stopping), 0
+    get_or_create_stats_actor()  # or the stream would wait for it, and it would crash if a short run ended meanwhile
     newest = RunFolder(job.config.output).newest_state
     while True:
         before, outcome = newest(), driver.attempt()

@@ -4,19 +4,16 @@ import logging
 import os
 import uuid
 from collections.abc import Callable
-from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import ray
 from ray import tune
 from ray.tune.progress_reporter import TrialProgressCallback
 
-from raymill.cluster import resources
-from raymill.cluster.mailbox import POLL_SECONDS, open_mailbox
+from raymill.cluster.mailbox import open_mailbox
 from raymill.cluster.resources import Placement
 from raymill.cluster.session import Session, environment, secrets_for_workers
-from raymill.cluster.training import in_thread
+from raymill.cluster.training import in_thread, post_until
 
 # Tune wants a claim, and a trial that only drives its workers must take nothing that they need.
 _TOKEN_CLAIM = {"memory": 1 << 20}
@@ -127,9 +124,7 @@ def run_trials(
                 verbose=0,
             )
         )
-        ended = False
-        while not ended:
-            ended = not wait([fit], POLL_SECONDS).not_done
-            for message in ray.get(mailbox.collect.remote(stopping(), resources.draining_nodes())):
+        for messages in post_until(fit, mailbox, stopping):
+            for message in messages:
                 trials.hear(message)
         fit.result()

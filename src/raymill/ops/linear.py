@@ -7,18 +7,22 @@ from torch import Tensor, nn
 
 # Below this many multiplications, or with a thin side, oneDNN's set-up costs more than it saves.
 _ONEDNN_FROM = 1 << 24
+# It keeps what it has set up for each shape, and a round number of rows comes again.
+_ROUND_ROWS, _ROUND_FROM = 256, 1 << 21
 _THINNEST = 48
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_FEW_ROWS = 256  # fewer are cheaper to transpose than to bring into oneDNN's layout
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
     if (
-        not (_HAS_ONEDNN and rows.is_cpu and rows.dtype == weight.dtype == torch.float32)
+        not (HAS_ONEDNN and rows.is_cpu and rows.dtype == weight.dtype == torch.float32)
         or torch.compiler.is_compiling()
     ):
         return False
     count = rows.numel() // rows.shape[-1] if rows.numel() else 0
-    large = count * weight.numel() >= _ONEDNN_FROM and min(count, *weight.shape) >= _THINNEST
+    least = _ONEDNN_FROM if count % _ROUND_ROWS else _ROUND_FROM
+    large = count * weight.numel() >= least and min(count, *weight.shape) >= _THINNEST
     return large and not torch.is_autocast_enabled("cpu")
 
 
@@ -27,6 +31,17 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits_onednn(rows, weight):
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return nn.functional.linear(rows, weight, bias)
+
+
+def weight_gradients(grad: Tensor, rows: Tensor, with_bias: bool) -> tuple[Tensor, Tensor]:
+    """`grad.T @ rows` and, if it is asked for, `grad.sum(0)`, by oneDNN and with no transposed copy."""
+    return torch.mkldnn_linear_backward_weights(grad.to_mkldnn(), rows.to_mkldnn(), grad, with_bias)
+
+
+def weight_gradient(grad: Tensor, rows: Tensor) -> Tensor:
+    if _suits_onednn(grad.T, rows.T) and len(rows) >= _FEW_ROWS:
+        return weight_gradients(grad, rows, False)[0]
+    return product(grad.T, rows.T)
 
 
 class _Linear(torch.autograd.Function):
@@ -42,7 +57,7 @@ class _Linear(torch.autograd.Function):
         grad = grad.contiguous()
         weight_grad = None
         if for_weight:  # in the weight's own layout, which spares autograd a copy
-            weight_grad = product(grad.T, rows.T) if weight.is_contiguous() else product(rows.T, grad.T).T
+            weight_grad = weight_gradient(grad, rows) if weight.is_contiguous() else weight_gradient(rows, grad).T
         return product(grad, weight.T) if for_rows else None, weight_grad, grad.sum(0) if for_bias else None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raymill.ops.linear import product
+from raymill.ops.linear import product, weight_gradient
 
 # Logits held at once. Fewer rows than 512 would leave the products waiting for the weights.
 _CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28}
@@ -76,7 +76,7 @@ class _CrossEntropy(torch.autograd.Function):
                 part = part.contiguous() if part.is_cpu else part
                 hidden_grad[at : at + count] += product(part, cast[number].T)
                 if ctx.needs_input_grad[3 + number]:
-                    more, sofar = product(part.T, rows.T), weight_grads[number]
+                    more, sofar = weight_gradient(part, rows), weight_grads[number]
                     weight_grads[number] = more.to(weights[number].dtype) if sofar is None else sofar.add_(more)
         ctx.grads, ctx.scale = [hidden_grad, None, None, *weight_grads], options.scale
         ctx.mark_non_differentiable(right)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from raymill.ops.dropout import keep_mask
+from raymill.ops.linear import HAS_ONEDNN, weight_gradients
 from raymill.ops.segments import Segments
 
 aten = torch.ops.aten
@@ -18,8 +19,7 @@ _ZERO = torch.zeros((), device="cpu")
 
 
 def suits(states: Tensor) -> bool:
-    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return has_onednn and states.is_cpu and not torch.is_autocast_enabled("cpu")
+    return HAS_ONEDNN and states.is_cpu and not torch.is_autocast_enabled("cpu")
 
 
 class Heads:
@@ -115,9 +115,7 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def _linear_backward(grad: Tensor, rows: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return _product(grad, weight.T), *torch.mkldnn_linear_backward_weights(
-        grad.to_mkldnn(), rows.to_mkldnn(), weight, True
-    )
+    return _product(grad, weight.T), *weight_gradients(grad, rows, True)
 
 
 class Layer(torch.autograd.Function):
