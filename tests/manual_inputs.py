@@ -4,14 +4,11 @@ import shutil
 from pydoc_data.topics import topics
 from zipfile import ZipFile
 
-import pytest
 import regression
 import tiny
 from support import write_config
 
 import raymill
-from raymill.engine import loop
-from raymill.errors import Interrupted
 from raymill.recipes.distill import demo as distill_demo
 from raymill.recipes.lora import demo as lora_demo
 from raymill.recipes.seq2seq import demo as seq2seq_demo
@@ -65,16 +62,18 @@ def seq2seq(folder, configs):
 
 
 def resuming(folder, configs):
-    keys = "train.max_steps=220", "train.checkpoint_every=200", "data.val_examples=0"
-    config = write_config(folder / "config.yaml", regression.values(folder, "runs/first", *keys))
+    write_config(folder / "config.yaml", regression.values(folder, "runs/first", "train.max_steps=400"))
+    raymill.train("config.yaml", ["train.checkpoint_every=100", "train.keep_checkpoints=9"])
+    return ["train.checkpoint_every=100", "train.keep_checkpoints=9"], ["runs/next/model"]
 
-    def stop(self):
-        raise Interrupted
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(loop._Loop, "finish", stop)
-        raymill.train(config)
-    return [], ["runs/first/model", "runs/next/model"]
+def before_each_command(folder):
+    """The first run of `resuming` is taken back to where a kill after step 300 would have left it."""
+    if (summary := folder / "runs/first/summary.json").exists():
+        summary.write_text(summary.read_text().replace('"finished"', '"running"'))
+        for checkpoint in folder.glob("runs/first/checkpoints/step-*"):
+            if checkpoint.name not in ("step-00000200", "step-00000300"):
+                shutil.rmtree(checkpoint)
 
 
 def sweeps(folder, configs):

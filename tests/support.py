@@ -59,7 +59,7 @@ def wait_for(condition, process=None, seconds=600):
     while not condition():
         assert process is None or process.poll() is None, "the process ended first"
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.005)
+        time.sleep(0.03)
 
 
 def logged_steps(run):

@@ -1,9 +1,10 @@
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 import tiny
-from support import command, write_config
+from support import OWN_MOUNTS, RAYMILL, command, needs_mounts, write_config
 
 import raymill
 from raymill import recipes
@@ -67,3 +68,12 @@ def test_runs_inside_the_data_folder_are_not_data(tmp_path):
     first = raymill.train(tiny.config(tmp_path, tmp_path / "runs/a"))
     tiny.text_corpus(tmp_path / "runs/a/notes.jsonl")
     assert raymill.train(tiny.config(tmp_path, tmp_path / "runs/b"))["data_fingerprint"] == first["data_fingerprint"]
+
+
+@needs_mounts
+def test_the_data_folder_may_be_read_only(tmp_path):
+    data = tiny.speech_corpus(tmp_path / "data")
+    config = write_config(tmp_path / "c.yaml", tiny.config(data, tmp_path / "run", "train.max_steps=1"))
+    script = 'mount --bind "$0" "$0" && mount -o remount,ro,bind "$0" && ! touch "$0/file" && exec "$@"'
+    result = subprocess.run([*OWN_MOUNTS, "sh", "-c", script, data, RAYMILL, "train", config], capture_output=True)
+    assert result.stdout.startswith(b"finished after 1 steps"), result.stderr

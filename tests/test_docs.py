@@ -55,7 +55,7 @@ def commands(page):
     [page for page in PAGES if commands(page) and page.stem not in ("README", "own-recipe")],
     ids=lambda p: p.stem,
 )
-def test_a_pages_commands_run(page, tmp_path, monkeypatch):
+def test_a_pages_commands_run(page, tmp_path, monkeypatch, capsys):
     """As they are written, on small stand-ins for the files and models that they name, and cut to a few steps."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "ray_jobs", "ray_jobs")
@@ -65,9 +65,10 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch):
             keys = (
                 [*more, "scale.workers=1", "scale.engine=local"] if words[0] == "demo" or "best" in words[1] else more
             )
+            manual_inputs.before_each_command(tmp_path)
             with pytest.raises(SystemExit) as ended:
                 main([*words, *(keys if words[0] in ("train", "demo") else ())])
-            assert not ended.value.code, words
+            assert not ended.value.code and "finished already" not in capsys.readouterr().err, words
     assert [name for name in results if not (tmp_path / name).exists()] == []
 
 

@@ -66,7 +66,8 @@ def submit(s3):
 def test_a_job_trains_from_relative_paths_with_the_uploaded_source(submit, tmp_path):
     (work := tmp_path / "work").mkdir()
     shutil.copytree(ROOT / "src", work / "src", ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(regression.__file__, work / "src")
+    for name in ("regression.py", "points.py"):
+        shutil.copy(ROOT / "tests" / name, work / "src")
     config = regression.values(work, "local")
     raymill.train(config, [f"output={tmp_path / 'local'}"])
     write_config(work / "c.yaml", config | {"output": "run", "data": {"path": "points.json"}})

@@ -6,6 +6,7 @@ import signal
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import five
 import numpy as np
 import psutil
 import pytest
@@ -44,6 +45,17 @@ def test_multipack_gives_one_curve_on_any_layout(tmp_path):
             safetensors.numpy.load_file(tmp_path / run / "model/model.safetensors") for run in (name, "local")
         )
         assert all(np.allclose(ours[key], theirs[key], atol=1e-3) for key in theirs)
+
+
+@pytest.mark.parametrize(
+    "recipe, keys", [("gpt", ["model.experts=4", "model.balance=0.1"]), ("lora", ["train.gradient_checkpointing=true"])]
+)
+def test_two_workers_give_the_local_curve(recipe, keys, tmp_path):
+    raymill.train(config := five.config(recipe, tmp_path, *keys, "scale.workers=2"))
+    raymill.train(
+        config, [f"output={tmp_path / 'local'}", "scale.workers=1", LOCAL, "train.gradient_checkpointing=false"]
+    )
+    assert_same_curve(tmp_path / "run", tmp_path / "local")
 
 
 def test_an_adapter_under_fsdp(tmp_path):

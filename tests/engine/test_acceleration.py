@@ -15,8 +15,8 @@ from raymill.api.loading import load_recipe
 from raymill.api.training import index
 from raymill.data.loading import Loader
 from raymill.engine import compiling, graphs
-from raymill.engine.batch import ahead
 from raymill.engine.learner import Learner
+from raymill.engine.staging import ahead
 from raymill.engine.team import Team
 
 CASES = [*five.RECIPES, "multipack with flash", "lora with flash"]

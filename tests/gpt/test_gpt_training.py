@@ -152,13 +152,9 @@ def test_the_demo_and_the_job_have_valid_configs(tmp_path):
     assert load_recipe(Path(__file__).parents[2] / "ray_jobs/gpt-shakespeare.yaml").config.data.val_fraction == 0.1
 
 
-def test_the_curve_does_not_depend_on_how_a_step_is_split(tmp_path, ray_session):
-    values = config(tmp_path, "model.experts=4", "model.balance=0.1", "train.batch_size=96", "scale.engine=local")
-    raymill.train(values)
-    layouts = {
-        "micro": ["train.micro_batch_size=20", "train.gradient_checkpointing=true"],
-        "ray": ["scale.engine=ray", "scale.workers=2"],
-    }
-    for name, keys in layouts.items():
-        raymill.train(values, [f"output={tmp_path / name}", *keys])
-        assert_same_curve(tmp_path / name, tmp_path / "run")
+def test_the_curve_does_not_depend_on_how_a_step_is_split(tmp_path):
+    raymill.train(values := config(tmp_path, "model.experts=4", "model.balance=0.1", "train.batch_size=96"))
+    raymill.train(
+        values, [f"output={tmp_path / 'micro'}", "train.micro_batch_size=20", "train.gradient_checkpointing=true"]
+    )
+    assert_same_curve(tmp_path / "micro", tmp_path / "run")

@@ -11,7 +11,7 @@ import tiny
 import torch
 import transformers
 import yaml
-from support import assert_same_curve, assert_survives_sigkill, rows
+from support import assert_survives_sigkill, rows
 
 import raymill
 from raymill.api.loading import load_recipe
@@ -220,10 +220,3 @@ def test_a_bad_setting_is_named(override, message, folder, tmp_path):
 
 def test_sigkill(folder, tmp_path):
     assert_survives_sigkill(config(folder, tmp_path), tmp_path)
-
-
-def test_two_ray_workers_and_gradient_checkpointing_give_the_local_curve(folder, tmp_path, ray_session):
-    no_dropout = "model.lora.dropout=0", "model.overrides={embd_pdrop: 0, attn_pdrop: 0, resid_pdrop: 0}"
-    raymill.train(config(folder, tmp_path / "local", *no_dropout, "scale.engine=local"))
-    raymill.train(config(folder, tmp_path / "ray", *no_dropout, "scale.workers=2", "train.gradient_checkpointing=true"))
-    assert_same_curve(tmp_path / "ray", tmp_path / "local")

@@ -232,7 +232,7 @@ def test_sigkill(tmp_path):
     assert_survives_sigkill(values, tmp_path)
 
 
-def test_eval_reads_the_runs_index_and_does_without_it(tmp_path, monkeypatch):
+def test_eval_reads_the_runs_index_unless_that_is_damaged(tmp_path, monkeypatch):
     summary = raymill.train(tiny.config(tiny.speech_corpus(tmp_path / "data"), tmp_path / "run", "train.max_steps=1"))
     before = sorted((tmp_path / "run").rglob("*"))
     with monkeypatch.context() as patch:
@@ -240,5 +240,8 @@ def test_eval_reads_the_runs_index_and_does_without_it(tmp_path, monkeypatch):
         assert raymill.evaluate(tmp_path / "run")["val_loss"] == pytest.approx(summary["val_loss"])
     raymill.evaluate(tmp_path / "run", data=tiny.speech_corpus(tmp_path / "other"))
     assert sorted((tmp_path / "run").rglob("*")) == before
-    (tmp_path / "run/cache").rename(tmp_path / "removed")
-    assert raymill.evaluate(tmp_path / "run")["val_loss"] == pytest.approx(summary["val_loss"])
+    for pattern in ("part-*", "index.npz", "tokenizer.json"):
+        damaged = {path: bytes(path.stat().st_size) for path in (tmp_path / "run/cache").rglob(pattern)}
+        assert sum(path.write_bytes(zeros) for path, zeros in damaged.items())
+        assert raymill.evaluate(tmp_path / "run")["val_loss"] == pytest.approx(summary["val_loss"])
+        assert all(path.read_bytes() == zeros for path, zeros in damaged.items())

@@ -11,6 +11,7 @@ import transformers
 import raymill
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
+from raymill.recipes.causal.encoding import Encoder
 from raymill.recipes.causal.tokens import token_ids
 
 END = "<|endoftext|>"
@@ -119,3 +120,12 @@ def test_validation_and_test_files_are_not_trained_on(val_path, held_out, tmp_pa
     job, indexer = index(load_recipe(tiny.config("data", "run", f"data.val_path={val_path}")), str(tmp_path / "cache"))
     assert (len(job.corpus.train), len(job.corpus.val)) == (40, held_out)
     assert any("not read" in notice and "more.json" in notice for notice in indexer.notices)
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_saved_tokenizer_reads_special_tokens_as_transformers_does(split, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.pretrained(tmp_path), split_special_tokens=split)
+    tokenizer.save_pretrained(tmp_path)
+    encoder = Encoder.saved(tmp_path)
+    encoder.literal_ids(["a"])
+    assert encoder.ids(["a<|im_end|>"]) == [tokenizer("a<|im_end|>").input_ids]

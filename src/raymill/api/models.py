@@ -38,7 +38,9 @@ def evaluate(run: Location, overrides: Sequence[str] = (), *, data: Location | N
     """The validation metrics of a run or checkpoint, on its own validation data or on all of `data`."""
     with open_model(storage.resolve(run), overrides) as (recipe, folder), tempfile.TemporaryDirectory() as scratch:
         settings = recipe.config.data
-        indexer = Indexer(settings.cache or scratch, skip_bad=settings.skip_bad, earlier=folder.cache)
+        indexer = Indexer(
+            settings.cache or scratch, skip_bad=settings.skip_bad, earlier=None if settings.cache else folder.cache
+        )
         if data is not None:
             examples = recipe.validation(indexer, storage.resolve(data))
         else:

@@ -35,7 +35,8 @@ def _meaning(schema: type[BaseModel], name: str) -> str:
         kind for kind in (annotation, *typing.get_args(annotation)) if typing.get_origin(kind) is typing.Literal
     ]
     choices = [f"`{choice}`" for kind in literals for choice in typing.get_args(kind)]
-    return f"{text} One of {', '.join(choices)}." if choices else text
+    how_many = "Any" if typing.get_origin(annotation) is list else "One"
+    return f"{text} {how_many} of {', '.join(choices)}." if choices else text
 
 
 def _yaml(value: Any) -> str:

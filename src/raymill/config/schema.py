@@ -154,7 +154,7 @@ class Scale(Section):
 
 class Log(Section):
     trackers: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(listed)] = Field(default=[])
-    """Also send the metrics to any of `tensorboard`, `wandb` and `mlflow`. Each needs the extra of its name."""
+    """Where else the metrics go. Each needs the extra of its name."""
     project: str = "raymill"
     """The project in Weights & Biases, and the experiment in MLflow."""
 

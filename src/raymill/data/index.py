@@ -87,31 +87,28 @@ class Indexer:
             self._found += files
             return files
 
-    def entry(self, files: Sequence[DataFile], settings: object) -> str:
-        """The folder in the cache for what is derived from these files with these settings."""
-        known = tuple(files)
-        if known not in self._fingerprints:
+    def depend_on(self, files: Sequence[DataFile]) -> str:
+        """Makes these files part of the run's fingerprint, and returns theirs."""
+        if (known := tuple(files)) not in self._fingerprints:
             self._fingerprints[known] = data_files.fingerprint(files)
-        # The time stamps catch an edit that the samples of a huge file miss.
-        key = (
-            CACHE_VERSION,
-            self._fingerprints[known],
-            [(file.location, file.modified_ns) for file in files],
-            settings,
-        )
-        return self._folder(data_files.digest(key), ["index.npz"])
-
-    def _folder(self, name: str, contents: Iterable[str]) -> str:
-        kept = self._earlier and all(storage.exists(storage.join(self._earlier, name, file)) for file in contents)
-        return storage.join(self._earlier if kept and self._earlier else self.cache, name)
+        return self._fingerprints[known]
 
     def scan(self, files: Sequence[DataFile], settings: object, tasks: Callable[[], Sequence[Task]]) -> Index:
-        """Runs the tasks unless the cache has their result. `repr(settings)` must cover all else that decides it."""
-        folder = self.entry(files, settings)
-        stored = _load(folder) or self._build(folder, tasks(), sum(file.size for file in files))
+        """Runs the tasks unless a cache has their result. `repr(settings)` must cover all else that decides it."""
+        # The time stamps catch an edit that the samples of a huge file miss.
+        stamps = [(file.location, file.modified_ns) for file in files]
+        for folder in self._folders((CACHE_VERSION, self.depend_on(files), stamps, settings)):
+            if stored := _load(folder):
+                break
+        else:
+            stored = self._build(folder, tasks(), sum(file.size for file in files))
         notes = json.loads(stored.pop("notes").tobytes())
         self.reject(notes["problems"])
         return Index(stored, [_written(folder, number) for number in range(notes["tasks"])])
+
+    def _folders(self, key: object) -> list[str]:
+        """Where something may be kept. Only the last is written to."""
+        return [storage.join(cache, data_files.digest(key)) for cache in (self._earlier, self.cache) if cache]
 
     def reject(self, problems: Sequence[str]) -> None:
         """Refuses bad records, or counts them under `data.skip_bad`."""
@@ -132,10 +129,12 @@ class Indexer:
             paths = sorted(path for path in Path(staging).rglob("*") if path.is_file())
             contents = {path.relative_to(staging).as_posix(): path.read_bytes() for path in paths}
         hashes = [(name, hashlib.sha256(content).hexdigest()) for name, content in contents.items()]
-        folder = self._folder(data_files.digest(hashes), contents)
-        for name, content in contents.items():
-            if not storage.exists(storage.join(folder, name)):
-                storage.write_bytes(storage.join(folder, name), content)
+        for folder in self._folders(hashes):
+            places = {storage.join(folder, name): content for name, content in contents.items()}
+            if all(storage.exists(place) and storage.read_bytes(place) == places[place] for place in places):
+                return folder
+        for place, content in places.items():
+            storage.write_bytes(place, content)
         return folder
 
     def _build(self, folder: str, tasks: Sequence[Task], size: int) -> dict[str, np.ndarray]:
@@ -151,7 +150,7 @@ class Indexer:
         }
         stored["part"] = np.repeat(np.arange(len(parts), dtype=np.int32), counts)
         notes = {"tasks": len(parts), "problems": [problem for part in parts for problem in part.problems]}
-        stored["notes"] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
+        stored["notes"] = np.frombuffer(json.dumps(notes | {"written": _parts_fingerprint(folder)}).encode(), np.uint8)
         with storage.open_output(storage.join(folder, "index.npz")) as file:
             np.savez(file, allow_pickle=False, **stored)
         return stored
@@ -161,8 +160,15 @@ def _written(folder: str, task: int) -> str:
     return storage.join(folder, f"part-{task:05d}")
 
 
+def _parts_fingerprint(folder: str) -> str:
+    files = [DataFile(file.location, file.size, 0, file.location[len(folder) :]) for file in storage.list_files(folder)]
+    return data_files.fingerprint([file for file in files if file.name.startswith("/part-")])
+
+
 def _load(folder: str) -> dict[str, np.ndarray] | None:
-    # A missing or damaged index is built again.
+    """None if the index, or anything that its tasks wrote, is missing or damaged."""
     with suppress(InputError, BadZipFile, ValueError, EOFError):
-        return dict(np.load(io.BytesIO(storage.read_bytes(storage.join(folder, "index.npz")))))
+        stored = dict(np.load(io.BytesIO(storage.read_bytes(storage.join(folder, "index.npz")))))
+        if json.loads(stored["notes"].tobytes()).get("written") == _parts_fingerprint(folder):
+            return stored
     return None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from raymill.engine import hardware
-from raymill.engine.batch import Batch
+from raymill.engine.recipe import Batch
 from raymill.errors import RaymillError
 
 # Takes the micro-batches, the share of the peak rate and the step's tokens.

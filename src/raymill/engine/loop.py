@@ -13,7 +13,6 @@ from torch import Tensor
 from raymill import storage
 from raymill.data.loading import Loaded, Loader, Step, Stream
 from raymill.engine import compiling, delivery, memory, ownership
-from raymill.engine.batch import Batch, ahead
 from raymill.engine.checkpoints import METRICS, STATE, Checkpoint
 from raymill.engine.evaluation import Evaluation, at_rung, evaluate, periodic_subset
 from raymill.engine.job import Host, Job
@@ -21,10 +20,12 @@ from raymill.engine.learner import Learner
 from raymill.engine.metrics import MetricsLog
 from raymill.engine.profiling import profiled
 from raymill.engine.progress import Progress
+from raymill.engine.recipe import Batch
 from raymill.engine.report import Report
 from raymill.engine.run_folder import RunFolder
 from raymill.engine.saver import Saver
 from raymill.engine.schedule import rate_factor
+from raymill.engine.staging import ahead
 from raymill.errors import Diverged, InputError, Interrupted, RaymillError
 
 CHECKPOINT_SECONDS = 600

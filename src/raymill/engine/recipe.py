@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,10 +14,8 @@ from raymill.config import Config
 from raymill.data.examples import Arrays, Corpus, Examples
 from raymill.data.files import fingerprint, list_files
 from raymill.data.index import Indexer
-from raymill.engine.batch import Batch
 from raymill.errors import InputError
-
-__all__ = ["Batch", "Goal", "Recipe", "Scores", "Scoring", "Sums"]
+from raymill.ops.segments import Bounds, Grid, Layout, Segments
 
 C = TypeVar("C", bound=Config)
 M = TypeVar("M", bound=nn.Module)
@@ -24,6 +23,43 @@ M = TypeVar("M", bound=nn.Module)
 # A model's forward pass returns sums over its batch: `loss`, and the `count` by which it is to be divided. An optional
 # `penalty` is trained on like the loss but not reported. All others go to `Recipe.metrics` after an evaluation.
 Sums = Mapping[str, Tensor | float]
+
+
+class Batch:
+    """Collated arrays. `batch[name]` is on the device; `batch.host[name]` can be read without waiting for it."""
+
+    def __init__(self, host: Arrays, device: torch.device, steady: bool = False) -> None:
+        self.host, self.device = host, device
+        self.steady = steady  # it comes from `Recipe.steady`
+        self.moved: dict[str, Tensor] = {}
+        self._staged: dict[str, Tensor] = {}
+
+    def staged(self, name: str) -> Tensor:
+        """A host tensor, pinned for a GPU. It is a copy, since an array in Ray's object store is read-only."""
+        if name not in self._staged:
+            array = self.host[name]
+            dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+            self._staged[name] = torch.empty(array.shape, dtype=dtype, pin_memory=self.device.type == "cuda")
+            self._staged[name].numpy()[...] = array
+        return self._staged[name]
+
+    def stage(self) -> "Batch":
+        for name, array in self.host.items():
+            if array.dtype.kind in "biuf":
+                self.staged(name)
+        return self
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.moved:
+            self.moved[name] = self.staged(name).to(self.device, non_blocking=True)
+        return self.moved[name]
+
+    def layout(self, lengths: str = "lengths") -> Layout:
+        if not self.steady:
+            return Segments(self.host[lengths], self.device)
+        if "bounds" in self.host:
+            return Bounds(self["bounds"], len(self.host["longest"]))
+        return Grid(self["slots"], self["real_keys"])
 
 
 @dataclass(frozen=True)

@@ -78,21 +78,22 @@ class Encoder:
 
             return AutoTokenizer.from_pretrained(folder)
 
+        settings = storage.read_json(str(folder / "tokenizer_config.json"))
         with blame(f"{folder}: its tokenizer is damaged", ValueError, KeyError, TypeError):
             backend = plain_backend(Tokenizer.from_buffer(storage.read_bytes(str(folder / "tokenizer.json"))))
-            eos = int(backend.token_to_id(storage.read_json(str(folder / "tokenizer_config.json"))["eos_token"]))  # type: ignore[arg-type]
-        return cls(backend, eos, whole)
+            backend.encode_special_tokens = settings.get("split_special_tokens", False)
+            return cls(backend, int(backend.token_to_id(settings["eos_token"])), whole)  # type: ignore[arg-type]
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def literal_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Text that spells a special token stays text."""
-        self.backend.encode_special_tokens = True
+        before, self.backend.encode_special_tokens = self.backend.encode_special_tokens, True
         try:
             return self.ids(texts)
         finally:
-            self.backend.encode_special_tokens = False
+            self.backend.encode_special_tokens = before
 
     def documents(self, texts: Sequence[str]) -> list[np.ndarray]:
         """All tokens are labels. Text that already has its BOS or EOS does not get a second."""

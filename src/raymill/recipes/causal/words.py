@@ -9,6 +9,7 @@ import pyarrow as pa
 from tokenizers import Tokenizer
 
 from raymill import storage
+from raymill.recipes.causal.encoding import plain_backend
 
 # The tokenizer keeps about 100 bytes for each token, so it is given little at a time.
 _PART_BYTES, _BATCH_BYTES = 1 << 14, 1 << 19
@@ -35,9 +36,7 @@ def _batches(texts: Sequence[str]) -> Iterator[Sequence[str]]:
 
 class Words:
     def __init__(self, tokenizer_json: str) -> None:
-        self.backend = Tokenizer.from_str(tokenizer_json)
-        self.backend.no_truncation()
-        self.backend.no_padding()
+        self.backend = plain_backend(Tokenizer.from_str(tokenizer_json))
         described = json.loads(tokenizer_json)
         splitter = described["pre_tokenizer"] or {}
         # GPT-2's pattern lets no token span the start of a word, so each word can be tokenized alone.

@@ -66,7 +66,7 @@ class Lora(CausalRecipe[Config]):
             raise InputError(f"data.extend_tokenizer: needs songs of events, and {self.config.data.path} holds none")
         listed = [event for file in found.event_lists for event in songs.listed_events(file)]
         if found.event_lists:
-            indexer.entry(found.event_lists, None)  # they decide the ids, so a resumed run must have the same
+            indexer.depend_on(found.event_lists)  # they decide the ids, so a resumed run must have the same
         spellings = blocks.spellings(indexer, found.train + found.val, self.config.data.text_column, listed)
         extension.extend(source, spellings)
 

@@ -16,7 +16,7 @@ Instrument = Literal[
 
 class Data(causal.Data):
     max_length: Annotated[int, Field(ge=2)] = 384
-    """The most tokens of a block."""
+    """The most tokens of a block, or of a pack of text."""
     genres: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(listed)] = None
     """Use the songs that have any of these genres, such as `rock`; by default all."""
     extend_tokenizer: bool = False
@@ -32,7 +32,7 @@ class Train(causal.Train):
     epochs: PositiveInt = 10
     batch_size: PositiveInt = 64
     lr: PositiveFloat = Field(default=1e-3, json_schema_extra=VARIES)
-    """The peak learning rate. Without an adapter, the default is 2e-5."""
+    """The peak learning rate. On pretrained weights without an adapter, the default is 2e-5."""
     schedule: Literal["constant", "linear", "cosine"] = "linear"
     decay_norms: bool = False
 
