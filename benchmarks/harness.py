@@ -17,8 +17,6 @@ from pathlib import Path
 from typing import Any
 
 RAYMILL = str(Path(sys.executable).with_name("raymill"))
-# Untimed steps. On a GPU the first compiles, the second is recorded, and the rest let the host get ahead.
-WARM_UP = {"cpu": 1, "cuda": 8}
 
 
 @dataclass(frozen=True)
@@ -80,11 +78,14 @@ def train_rows(config: dict[str, Any], setting: Setting, by_command: bool = Fals
     return rows
 
 
-def steady(rows: list[dict[str, float]], unit: str, setting: Setting, check: float | None = None) -> Sample:
-    """The steps after the warm-up. Without `check`, the first loss serves."""
-    first, last = rows[WARM_UP[setting.device] - 1], rows[-1]
-    check = rows[0]["train_loss"] if check is None else check
-    return Sample(last["seconds"] - first["seconds"], last[unit] - first[unit], check)
+def steady(config: dict[str, Any], steps: int, unit: str, setting: Setting, check: float | None = None) -> Sample:
+    """Times that many steps after a warm-up, on data for one more. Without `check`, the first loss serves."""
+    # On a GPU the warm-up compiles and records, and is a whole epoch: only at its end does the clock wait for the card.
+    warm_up = steps if setting.device == "cuda" else 1
+    epochs = {"max_steps_per_epoch": steps, "checkpoint_every": 10**6} if setting.device == "cuda" else {}
+    rows = train_rows(config | {"train": config["train"] | epochs | {"max_steps": warm_up + steps}}, setting)
+    first, last = rows[warm_up - 1], rows[-1]
+    return Sample(last["seconds"] - first["seconds"], last[unit] - first[unit], check or rows[0]["train_loss"])
 
 
 def product_limit(multiplications: float, work: float, setting: Setting) -> Iterator[Sample]:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.harness import WARM_UP, Comparison, Sample, Setting, product_limit, steady, train_rows
+from benchmarks.harness import Comparison, Sample, Setting, product_limit, steady, train_rows
 
 TARGET_BITS, TEXT = 2.71, "text/tinyshakespeare.txt"
 # With a token for each byte, the context is 64 characters as the baseline's is.
@@ -60,7 +60,7 @@ def _step_config(setting: Setting) -> dict[str, Any]:
     return {
         "recipe": "gpt",
         "data": {"path": str(setting.scratch / "text.txt"), "val_fraction": 0},
-        "train": {"max_steps": STEPS + WARM_UP[setting.device], "batch_size": BATCH} | SCRIPT,
+        "train": {"max_steps": STEPS + 1, "batch_size": BATCH} | SCRIPT,
         "generate": {"length": 1},
     }
 
@@ -86,7 +86,7 @@ def prepare_step(setting: Setting) -> None:
 def step(setting: Setting) -> Iterator[Sample]:
     config = _step_config(setting) | {"model": {"init_from": str(setting.scratch / "start")}}
     while True:
-        yield steady(train_rows(config, setting), "step", setting)
+        yield steady(config, STEPS, "step", setting)
 
 
 def plain(compiled: bool, setting: Setting) -> Iterator[Sample]:

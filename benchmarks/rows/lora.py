@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import WARM_UP, Comparison, Sample, Setting, product_limit, steady, train_rows
+from benchmarks.harness import Comparison, Sample, Setting, product_limit, steady, train_rows
 from benchmarks.rows.gpt import first_step, write_batches
 
 WIDTH, VOCABULARY, BLOCK = 768, 50_257, 384
@@ -22,7 +22,7 @@ def _step_config(setting: Setting) -> dict[str, Any]:
         "recipe": "lora",
         "data": {"path": str(setting.scratch / "blocks"), "val_fraction": 0},
         "model": {"name": str(setting.scratch / "model")},
-        "train": {"max_steps": steps + WARM_UP[setting.device], "batch_size": batch},
+        "train": {"max_steps": steps + 1, "batch_size": batch},
     }
 
 
@@ -42,7 +42,7 @@ def prepare_step(setting: Setting) -> None:
 
     _, batch, steps = SHAPES[setting.device]
     write_model(setting)
-    ids = np.random.default_rng(0).integers(256, size=(batch * (steps + WARM_UP[setting.device]), BLOCK))
+    ids = np.random.default_rng(0).integers(256, size=(batch * (steps + 1), BLOCK))
     datasets.disable_progress_bars()
     datasets.Dataset.from_dict({"input_ids": ids.tolist()}).save_to_disk(setting.scratch / "blocks")
     write_batches(_step_config(setting), setting)
@@ -53,7 +53,7 @@ def step(setting: Setting) -> Iterator[Sample]:
     model = config["model"] | {"overrides": dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), 0.0)}
     (undropped,) = train_rows(config | {"model": model, "train": config["train"] | {"max_steps": 1}}, setting)
     while True:
-        yield steady(train_rows(config, setting), "step", setting, undropped["train_loss"])
+        yield steady(config, SHAPES[setting.device][2], "step", setting, undropped["train_loss"])
 
 
 def trainer_step(mode: str, setting: Setting) -> Iterator[Sample]:

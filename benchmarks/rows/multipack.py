@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import WARM_UP, Comparison, Sample, Setting, product_limit, steady, train_rows
+from benchmarks.harness import Comparison, Sample, Setting, product_limit, steady
 
 WIDTH, FEED_FORWARD, HEADS, KEY_HEADS, HEAD = 1024, 3072, 16, 8, 128
 
@@ -48,7 +48,7 @@ def prepare(setting: Setting, codes: int) -> None:
     for name in ("data", "neucodec"):
         (setting.scratch / "corpus" / name).mkdir(parents=True)
     paths, content = (
-        [f"{number}.pt" for number in range(6 * shape.packs * (shape.steps + WARM_UP[setting.device]))],
+        [f"{number}.pt" for number in range(6 * shape.packs * (shape.steps + 1))],
         io.BytesIO(),
     )
     torch.save({"codes": torch.randint(shape.speech_vocab, (1, 1, codes))}, content)
@@ -66,10 +66,10 @@ def ours(setting: Setting) -> Iterator[Sample]:
         "recipe": "multipack",
         "data": {"path": str(setting.scratch / "corpus"), "speech_vocab": shape.speech_vocab, "val_fraction": 0},
         "model": {"name": str(setting.scratch / "model")},
-        "train": {"max_steps": shape.steps + WARM_UP[setting.device], "batch_size": shape.packs},
+        "train": {"batch_size": shape.packs},
     }
     while True:
-        yield steady(train_rows(config, setting), "examples", setting)
+        yield steady(config, shape.steps, "examples", setting)
 
 
 def ours_on_stock_products(setting: Setting) -> Iterator[Sample]:

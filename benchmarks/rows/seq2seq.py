@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import WARM_UP, Comparison, Sample, Setting, product_limit, steady, timed, train_rows
+from benchmarks.harness import Comparison, Sample, Setting, product_limit, steady, timed
 
 FRAMES, WIDTH, FEED_FORWARD, LAYERS = 127, 512, 1024, 8
 VOCAB = FRAMES * 88 + 2
@@ -32,7 +32,7 @@ def config(setting: Setting, file: str) -> dict[str, Any]:
         "recipe": "seq2seq",
         "output": str(setting.scratch / "unused"),
         "data": {"path": str(setting.scratch / file), "val_fraction": 0},
-        "train": {"batch_size": SHAPES[setting.device].batch, "epochs": 1},
+        "train": {"batch_size": SHAPES[setting.device].batch},
     }
 
 
@@ -60,7 +60,7 @@ def prepare(setting: Setting) -> None:
         power = np.exp(random.normal(-4, 3, (FRAMES, WIDTH))).astype("<f4")
         labels = np.append(np.sort(random.choice(VOCAB - 2, count - 1, replace=False)) + 1, 0)
         records.append(tfexample.encode({"inputs_embeds": power.tobytes(), "labels": labels}))
-    for name, copies in (("batch.tfrecord", 1), ("steps.tfrecord", shape.steps + WARM_UP[setting.device])):
+    for name, copies in (("batch.tfrecord", 1), ("steps.tfrecord", shape.steps + 1)):
         with open(setting.scratch / name, "wb") as file:
             tfrecord.write_records(file, records * copies)
     runner = opened(setting, None)[0]
@@ -77,7 +77,7 @@ def our_steps(setting: Setting) -> Iterator[Sample]:
     del runner
     values = config(setting, "steps.tfrecord") | {"model": {"init_from": str(setting.scratch / "model")}}
     while True:
-        yield steady(train_rows(values, setting), "examples", setting, float(sums["loss"] / sums["count"]))
+        yield steady(values, SHAPES[setting.device].steps, "examples", setting, float(sums["loss"] / sums["count"]))
 
 
 def their_steps(fused: bool, compiled: bool, setting: Setting) -> Iterator[Sample]:

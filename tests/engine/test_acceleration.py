@@ -2,13 +2,16 @@
 
 from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import Mock
 
 import cuda_on_cpu
 import five
 import pytest
 import torch
 from support import assert_same_curve, rows
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
+from torch._functorch.compilers import nop
 
 import raymill
 from raymill.api.loading import load_recipe
@@ -29,7 +32,8 @@ def plain(tmp_path_factory):
 
     def run(recipe):
         if recipe not in made:
-            raymill.train(made.setdefault(recipe, five.config(recipe, tmp_path_factory.mktemp(recipe))))
+            made[recipe] = five.config(recipe, tmp_path_factory.mktemp(recipe))
+            raymill.train(made[recipe], ["train.cuda_graphs=false", "train.compile=false"])
         return made[recipe]
 
     return run
@@ -77,8 +81,8 @@ def test_replayed_steps_give_the_plain_curve(config, recordings, tmp_path):
 
 @pytest.mark.parametrize(
     "config, kinds_of_block",
-    # The last block of multipack computes only labelled rows, and seq2seq has two stacks.
-    [("multipack with flash", 2), ("distill", 1), ("lora", 1), ("seq2seq", 2), ("gpt", 1)],
+    # A causal model's last block can keep to the labelled rows, and seq2seq has two stacks.
+    [("multipack with flash", 2), ("distill", 1), ("lora", 2), ("seq2seq", 2), ("gpt", 2)],
     indirect=["config"],
 )
 def test_blocks_compile_whole_and_once(config, kinds_of_block, traced, tmp_path):
@@ -92,12 +96,13 @@ def test_compiled_blocks_are_recomputed_and_take_micro_batches(plain, traced, tm
     overrides = "train.compile=true", "train.gradient_checkpointing=true", "train.micro_batch_size=7"
     config = plain("gpt")
     raymill.train(config, [f"output={tmp_path}", *overrides])
-    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (1, {})
+    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (2, {})
     assert_same_curve(tmp_path, config["output"])
 
 
 def test_a_run_that_proves_long_compiles_and_records_again(plain, recordings, monkeypatch, tmp_path):
     monkeypatch.setattr(compiling, "pays", lambda device, seconds, step, steps: step >= 4)
+    # The recorder listens to operations, and the compiler steps aside for a listener.
     monkeypatch.setattr(torch, "compile", lambda forward, **_: forward)
     config = plain("gpt")
     assert raymill.train(config, [f"output={tmp_path}"])["hardware"]["compiled"]
@@ -105,11 +110,23 @@ def test_a_run_that_proves_long_compiles_and_records_again(plain, recordings, mo
     assert_same_curve(tmp_path, config["output"])
 
 
+def test_a_recording_that_runs_out_of_memory_loses_no_step(plain, recordings, monkeypatch, tmp_path):
+    def fail_before_the_update(recorder, call):
+        with monkeypatch.context() as patch:
+            patch.setattr("raymill.engine.optimizer.Optimizer.step", Mock(side_effect=torch.OutOfMemoryError))
+            call()
+
+    config = plain("gpt")
+    monkeypatch.setattr(graphs.Recorder, "record", fail_before_the_update)
+    assert not raymill.train(config, [f"output={tmp_path}"])["hardware"]["cuda_graphs"]
+    assert_same_curve(tmp_path, config["output"])
+
+
 def test_without_a_compiler_a_run_goes_on_unless_it_asked_for_one(plain, monkeypatch, tmp_path):
     def missing(*_):
         raise RuntimeError("no C compiler")
 
-    monkeypatch.setattr(compiling, "BACKEND", missing)
+    monkeypatch.setattr(compiling, "BACKEND", aot_autograd(fw_compiler=nop, bw_compiler=missing))
     monkeypatch.setattr(compiling, "pays", lambda *_: True)
     config = plain("distill")
     assert not raymill.train(config, [f"output={tmp_path / 'auto'}"])["hardware"]["compiled"]

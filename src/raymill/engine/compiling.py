@@ -10,12 +10,9 @@ from torch import nn
 
 from raymill.errors import RaymillError
 
+Forward = Callable[..., Any]
+
 BACKEND: Any = "inductor"
-_SETTINGS = {
-    "specialize_float": True,  # or a norm's epsilon would be a tensor on the host
-    "skip_nnmodule_hook_guards": False,  # blocks may differ in their hooks alone
-    "optimize_ddp": False,  # gradients are already ready block by block
-}
 # Compiling takes about a minute, which a tenth saved repays in ten.
 _PAYS_FROM_SECONDS, _PACE_KNOWN_AFTER_SECONDS, _PACE_KNOWN_AFTER_STEPS = 600, 20, 5
 
@@ -26,13 +23,33 @@ def pays(device: torch.device, seconds: float, step: int, steps: int) -> bool:
     return device.type == "cuda" and known and seconds / step * (steps - step) > _PAYS_FROM_SECONDS
 
 
+@contextmanager
+def _settings() -> Iterator[None]:
+    from torch._functorch import config as autograd
+    from torch.fx.experimental import _config as shapes
+
+    tracing = {
+        "specialize_float": True,  # or a norm's epsilon would be a tensor on the host
+        "skip_nnmodule_hook_guards": False,  # blocks may differ in their hooks alone
+        "optimize_ddp": False,  # gradients are already ready block by block
+    }
+    with (
+        torch._dynamo.config.patch(tracing),
+        # Sizes that happen to be equal in the first batch must not be tied.
+        shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        # A failure must come now, while the pass can still go another way.
+        autograd.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield
+
+
 class CompiledBlocks:
     """Only passes inside `used` are compiled, so that evaluation and generation never wait for the compiler."""
 
     def __init__(self, blocks: Sequence[nn.Module], insist: bool) -> None:
         self.ran = False
         self._insist, self._in_use, self._failed = insist, False, False
-        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._compiled: dict[Forward, Forward] = {}
         for block in blocks:
             block.forward = partial(self._forward, block.forward)
 
@@ -45,24 +62,22 @@ class CompiledBlocks:
         finally:
             self._in_use = False
 
-    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self._in_use or self._failed:
+    def _forward(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        # After a failure, the blocks that work stay compiled: gradient checkpointing must repeat what they did.
+        if not self._in_use or (self._failed and forward not in self._compiled):
             return forward(*args, **kwargs)
-        from torch._dynamo import config, exc
-        from torch.fx.experimental import _config as shapes
-
-        if not self._compiled:
+        if not (self.ran or self._failed):
             torch.compiler.reset()  # a sweep's earlier trials would count towards the limit of recompilations
         if forward not in self._compiled:
             self._compiled[forward] = torch.compile(forward, dynamic=True, backend=BACKEND)
         try:
-            # Sizes that happen to be equal in the first batch must not be tied.
-            with config.patch(_SETTINGS), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            with _settings():
                 result = self._compiled[forward](*args, **kwargs)
-        except exc.TorchDynamoException as error:
+        except torch._dynamo.exc.TorchDynamoException as error:
             if self._insist:
                 raise RaymillError(f"train.compile: {' '.join(str(error).split()):.400}") from error
             self._failed = True  # as on a machine without a C compiler
+            del self._compiled[forward]
             return forward(*args, **kwargs)
         self.ran = True
         return result

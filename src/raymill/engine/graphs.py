@@ -4,13 +4,13 @@ import gc
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from raymill.engine import hardware
 from raymill.engine.recipe import Batch
-from raymill.errors import RaymillError
 
 # Takes the micro-batches, the share of the peak rate and the step's tokens.
 Work = Callable[[list[Batch], Tensor | float, Tensor | float], Tensor]
@@ -21,11 +21,17 @@ _MOST_OF_FREE_MEMORY = 1 / 3
 _STEPS_AHEAD = 4
 
 
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all of a sweep's trials, as cuBLAS keeps memory for each."""
+    return torch.cuda.Stream(device)
+
+
 class Recorder:
     """All that graphs need of CUDA."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._device, self._stream, self._pool = device, _side_stream(device), torch.cuda.graph_pool_handle()
         self._queued: deque[torch.cuda.Event] = deque()
 
     @staticmethod
@@ -64,8 +70,8 @@ class Recorder:
 
 
 class Graphs:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._recorder = device, Recorder(device)
+    def __init__(self, device: torch.device, model: nn.Module) -> None:
+        self._device, self._model, self._recorder = device, model, Recorder(device)
         self._numbers = torch.zeros(2, device=device).unbind()
         self._inputs: dict[object, Tensor] = {}
         self._seen: set[object] = set()
@@ -74,7 +80,7 @@ class Graphs:
         self.ran = False
 
     def forget(self) -> None:
-        """For when a step has come to run other kernels."""
+        """For when steps come to run other kernels, or are over."""
         self._recorder.release()
         self._graphs.clear()
         self._seen.clear()
@@ -86,11 +92,8 @@ class Graphs:
             if len(batches) > 1 or not batches[0].steady or not self._replays(shapes):
                 return work(batches, rate_factor, tokens)
             held = self._hold(batches[0], rate_factor, tokens)
-            if shapes not in self._graphs:
-                try:
-                    self._graphs[shapes] = self._recorder.record(lambda: work([held], *self._numbers))
-                except RuntimeError as error:
-                    raise RaymillError(f"cannot record a CUDA graph; set train.cuda_graphs=false. {error}") from error
+            if shapes not in self._graphs and not self._record(shapes, lambda: work([held], *self._numbers)):
+                return work(batches, rate_factor, tokens)
             replay, result = self._graphs[shapes]
             replay()
             self.ran = True
@@ -107,6 +110,17 @@ class Graphs:
             gc.collect()  # what is left of earlier passes belongs to another stream
         self._seen.add(shapes)
         return False
+
+    def _record(self, shapes: object, call: Callable[[], Tensor]) -> bool:
+        try:
+            self._graphs[shapes] = self._recorder.record(call)
+        except torch.OutOfMemoryError:
+            self._full = True
+            self._model.zero_grad()  # no kernel has filled them
+        except RuntimeError as error:  # it may leave CUDA unfit for use, so the process must not go on
+            error.add_note("This happened while recording a CUDA graph; train.cuda_graphs=false does without them.")
+            raise
+        return not self._full
 
     def _hold(self, batch: Batch, *numbers: float) -> Batch:
         """Copies a step's inputs to where the graphs read them."""

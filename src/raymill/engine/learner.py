@@ -51,6 +51,8 @@ class Runner:
         self.dtype = hardware.compute_dtype(recipe.config.train.precision, team.device)
         if team.device.type == "cpu":
             hardware.keep_freed_memory()
+        else:  # cuDNN's attention builds a plan for each new shape, and batches and generation keep bringing new ones
+            torch.backends.cuda.enable_cudnn_sdp(False)
         seed_torch(recipe.config.seed, 0)
         with torch.device("meta") if sharded and not team.leads else nullcontext():
             self.model: nn.Module = recipe.build(assets, self.dtype if team.device.type == "cuda" else torch.float32)
@@ -91,8 +93,10 @@ class Learner(Runner):
         self._blocks = CompiledBlocks(blocks, insist=bool(config.train.compile))
         self.compiles = bool(config.train.compile)
         # Neither DDP's exchange nor the random state that checkpointing restores can be recorded.
-        replayable = config.train.cuda_graphs and team.size == 1 and not config.train.gradient_checkpointing
-        self._graphs = graphs.Graphs(team.device) if replayable and graphs.Recorder.suits(team.device) else None
+        replayable = config.train.cuda_graphs and config.scale.workers == 1 and not config.train.gradient_checkpointing
+        self._graphs = (
+            graphs.Graphs(team.device, self.model) if replayable and graphs.Recorder.suits(team.device) else None
+        )
         if config.train.gradient_checkpointing:
             for block in blocks:
                 block.forward = partial(_recomputed, block.forward)
@@ -120,6 +124,9 @@ class Learner(Runner):
 
     def start_compiling(self) -> None:
         self.compiles = True
+        self.drop_graphs()
+
+    def drop_graphs(self) -> None:
         if self._graphs:
             self._graphs.forget()
 

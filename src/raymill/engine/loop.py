@@ -257,6 +257,7 @@ class _Loop:
 
     def finish(self) -> dict[str, Any] | None:
         job, progress = self.job, self.progress
+        self.learner.drop_graphs()
         delivered = (self.settings.patience and not self.pruned and progress.best_step) or progress.step
         if delivered != progress.step or self.learner.sharded:
             self._settle()  # the weights are about to be read back

@@ -1,5 +1,7 @@
 """Attention within each example of a flat run of tokens, with no mask across examples."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -29,8 +31,10 @@ def attend_padded(
     if groups > 1 and not (fused and query.is_cpu):
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     if fused:
+        # Not `enable_gqa=groups > 1`, which under FSDP is a symbol to the compiler, and would break the graph.
+        shared: dict[str, Any] = {"enable_gqa": True} if groups > 1 else {}
         return nn.functional.scaled_dot_product_attention(
-            query, key, value, mask, dropout, causal, scale=scale, enable_gqa=groups > 1
+            query, key, value, mask, dropout, causal, scale=scale, **shared
         )
     scores = (query * scale) @ key.mT
     if softcap:

@@ -93,15 +93,11 @@ class LastBlockRows:
     def __init__(self, block: nn.Module) -> None:
         self.rows: Tensor | None = None
         self._tokens = 0
-        names = ("mlp", "self_attn.q_proj", "self_attn.o_proj", "attn.c_proj")
-        self._unhooked = [layer for name, layer in block.named_modules() if name in names]
-
-    def choose(self, rows: Tensor | None) -> None:
-        self.rows = rows
-        while rows is not None and self._unhooked:  # not sooner, or the block would be compiled apart for nothing
-            layer = self._unhooked.pop()
-            layer.register_forward_pre_hook(self._select)
-            layer.register_forward_hook(self._scatter)
+        # From the start, since a hook that came later would have a block compiled again, perhaps inside a CUDA graph.
+        for name, layer in block.named_modules():
+            if name in ("mlp", "self_attn.q_proj", "self_attn.o_proj", "attn.c_proj"):
+                layer.register_forward_pre_hook(self._select)
+                layer.register_forward_hook(self._scatter)
 
     def _select(self, layer: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor] | None:
         if self.rows is None:

@@ -95,7 +95,7 @@ class CausalLM(nn.Module):
     def _packed_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         labelled, tokens = len(batch.host["rows"]), len(batch.host["input_ids"])
         # It stays set after this pass, for gradient checkpointing to repeat it.
-        self._last_block.choose(batch["rows"] if labelled < _FEW_LABELS * tokens else None)
+        self._last_block.rows = batch["rows"] if labelled < _FEW_LABELS * tokens else None
         inputs = {"input_ids": batch["input_ids"][None], "position_ids": batch["positions"][None]}
         hidden = self.lm.base_model(**inputs, use_cache=False, segments=batch.layout()).last_hidden_state.squeeze(0)
         head, architecture = self.lm.get_output_embeddings(), self.lm.config
@@ -121,8 +121,7 @@ class CausalLM(nn.Module):
     @contextmanager
     def unpacked(self) -> Iterator[Any]:
         """The transformers model with its own attention, for padded batches and a cache."""
-        before = self.lm.config._attn_implementation
-        self._last_block.choose(None)
+        before, self._last_block.rows = self.lm.config._attn_implementation, None
         self.lm.config._attn_implementation = self._own_attention
         try:
             yield self.lm
