@@ -4,6 +4,7 @@ import csv
 import gc
 import json
 import multiprocessing
+import os
 import resource
 import shutil
 import statistics
@@ -102,6 +103,7 @@ def product_limit(multiplications: float, work: float, setting: Setting) -> Iter
 
 
 def _serve(side: Side, setting: Setting, pipe: Any) -> None:
+    os.dup2(2, 1)  # what the libraries print must stay out of the table
     try:
         samples = side(setting)
         while pipe.recv():
@@ -115,7 +117,8 @@ def _serve(side: Side, setting: Setting, pipe: Any) -> None:
 
             pipe.send(torch.cuda.max_memory_allocated())
         else:
-            pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+            processes = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN  # a side may run the command
+            pipe.send(max(resource.getrusage(which).ru_maxrss for which in processes) * 1024)
     except Exception:
         pipe.send(RuntimeError(traceback.format_exc()))
 
