@@ -137,7 +137,9 @@ def steady_grid(lengths: np.ndarray, most_slots: float) -> tuple[int, dict[str, 
 
 
 def on_grid(lengths: np.ndarray, by_token: dict[str, np.ndarray]) -> dict[str, np.ndarray] | None:
-    """A steady batch of short examples, with zeros for the filler tokens."""
+    """A steady batch of short examples, with zeros for the filler tokens. `real` tells the others from them."""
     if not (found := steady_grid(lengths, max(_FEW_SLOTS, 4 * int(lengths.sum())))):
         return None
-    return found[1] | {name: filled(values, found[0]) for name, values in by_token.items()}
+    tokens, layout = found
+    real = {"real": np.arange(tokens) < lengths.sum()}
+    return layout | real | {name: filled(values, tokens) for name, values in by_token.items()}

@@ -80,8 +80,7 @@ class Distill(Recipe[Config, Student]):
         return model
 
     def steady(self, model: Student, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
-        real = {"real": np.ones((len(arrays["ids"]), 1), bool)}
-        return on_grid(arrays["lengths"], real | {name: arrays[name] for name in ("ids", "positions", "targets")})
+        return on_grid(arrays["lengths"], {name: arrays[name] for name in ("ids", "positions", "targets")})
 
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
         return {"cosine": sums["cosine"] / sums["count"], "mse": sums["error"] / sums["count"]}

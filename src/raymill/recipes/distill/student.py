@@ -141,7 +141,7 @@ class Student(nn.Module):
         vectors = self.vectors(batch)
         count = batch["real"].sum() if batch.steady else len(vectors)
         # A filler's vector and target are then both zero, which has a known loss and no gradient.
-        vectors = vectors * batch["real"] if batch.steady else vectors
+        vectors = vectors * batch["real"][:, None] if batch.steady else vectors
         loss, error, cosine = _Loss.apply(vectors, batch["targets"].float(), self.cosine_weight)
         loss = loss - self.cosine_weight * (len(vectors) - count)
         return {"loss": loss, "count": count, "error": error.detach(), "cosine": cosine.detach()}

@@ -54,12 +54,7 @@ class Seq2Seq(Recipe[Config, Transcriber]):
         return weights.build(self.config, assets, self.start)
 
     def steady(self, model: Transcriber, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
-        by_token = {
-            "tokens": arrays["tokens"],
-            "labels": arrays["labels"],
-            "real": np.ones(len(arrays["labels"]), bool),
-        }
-        steady = on_grid(arrays["label_lengths"], by_token)
+        steady = on_grid(arrays["label_lengths"], {name: arrays[name] for name in ("tokens", "labels")})
         return steady and steady | {"frames": arrays["frames"]}
 
     def save(self, model: Transcriber, folder: Path) -> None:
