@@ -138,10 +138,13 @@ class Learner(Runner):
         """The host's work for a step, which another thread may do."""
         device, batches = self.team.device, []
         fills = self.compiles or (self._graphs and len(step.micro_batches) == 1)
-        with torch.cuda.device(device if device.type == "cuda" else -1):  # or pinning would open the first GPU too
-            for arrays in step.micro_batches:
-                steady = self.recipe.steady(self.model, arrays, device, self.dtype) if fills else None
-                batches.append(Batch(steady or arrays, device, steady is not None).stage())
+        for arrays in step.micro_batches:
+            steady = self.recipe.steady(self.model, arrays, device, self.dtype) if fills else None
+            batches.append(Batch(steady or arrays, device, steady is not None))
+        if device.type == "cuda":
+            with torch.cuda.device(device):  # or pinning would open the first GPU too
+                for batch in batches:
+                    batch.stage()
         return Step(step.number, batches, step.real, step.examples, step.tokens)
 
     def step(self, step: Step[Batch], rate_factor: float) -> Tensor:
