@@ -17,7 +17,7 @@ available_node_types:
     resources: {CPU: 0}  # it drives runs, and takes no worker
     node_config:
       InstanceType: m7i.2xlarge
-      ImageId: REPLACE_ME  # Ubuntu with NVIDIA's driver and Python 3.11
+      ImageId: REPLACE_ME  # Ubuntu with NVIDIA's driver and Python 3.14
       IamInstanceProfile: {Name: REPLACE_ME}  # launches nodes, and reads and writes the bucket
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, Encrypted: true}}]
   gpu:
@@ -40,7 +40,7 @@ file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token  # made by `ray get-auth-token --generate`
 
 setup_commands:
-  - python3.11 -m venv ~/venv
+  - python3.14 -m venv ~/venv
   - ~/venv/bin/pip install -c ~/raymill/constraints.txt "$HOME/raymill[audio,onnx,optuna]" boto3
   - grep -q venv/bin ~/.bashrc || echo 'export PATH=$HOME/venv/bin:$PATH RAY_AUTH_MODE=token' >> ~/.bashrc
 

@@ -36,7 +36,7 @@ class Sample:
 
 
 # A side sets itself up, warms up, and then yields a sample for each round. It must be picklable.
-Side = Callable[[Setting], Iterator[Sample]]
+type Side = Callable[[Setting], Iterator[Sample]]
 
 
 @dataclass(frozen=True)

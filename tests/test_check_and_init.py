@@ -1,5 +1,6 @@
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -77,3 +78,23 @@ def test_the_data_folder_may_be_read_only(tmp_path):
     script = 'mount --bind "$0" "$0" && mount -o remount,ro,bind "$0" && ! touch "$0/file" && exec "$@"'
     result = subprocess.run([*OWN_MOUNTS, "sh", "-c", script, data, RAYMILL, "train", config], capture_output=True)
     assert result.stdout.startswith(b"finished after 1 steps"), result.stderr
+
+
+def test_a_command_that_has_imported_torch_ends_with_its_own_last_line(tmp_path):
+    result = command("train", write_config(tmp_path / "c.yaml", tiny.config(tmp_path / "nothing", tmp_path / "run")))
+    assert result.returncode == 2 and re.fullmatch(r"raymill: data\.path: .*\n", result.stderr)
+
+
+def test_the_processes_that_index_and_read_import_no_torch(tmp_path):
+    script = """
+import sys, pathlib, raymill.cluster.stream, raymill.cluster.mailbox
+from raymill.recipes.causal.text import load_encoder
+from raymill.recipes.distill import dataset
+from raymill.recipes.gpt import bpe, windows
+from raymill.recipes.lora import blocks, pretokenized
+from raymill.recipes.multipack import corpus
+from raymill.recipes.seq2seq import corpus, shards
+assert "Hi" in load_encoder(sys.argv[1]).render([{"role": "user", "content": "Hi"}], True)
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script, tiny.pretrained(tmp_path)], check=True)

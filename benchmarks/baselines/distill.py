@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-Padded = tuple[np.ndarray, np.ndarray, np.ndarray]  # student ids, mask and targets
+type Padded = tuple[np.ndarray, np.ndarray, np.ndarray]  # student ids, mask and targets
 
 
 class Student(nn.Module):

@@ -15,14 +15,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import pyarrow as pa
 from pyarrow import fs
 
 from raymill.errors import InputError, blame
-
-T = TypeVar("T")
 
 REMOTE_THREADS = 16
 _URI = re.compile(r"([a-z][a-z0-9+.-]+://[^/]*)(.*)", re.IGNORECASE | re.DOTALL)
@@ -77,7 +75,7 @@ def _locate(location: str) -> tuple[fs.FileSystem, str]:
     return fs.LocalFileSystem(), location
 
 
-def _retried(location: str, action: Callable[[], T]) -> T:
+def _retried[T](location: str, action: Callable[[], T]) -> T:
     """Remote stores fail now and then for no lasting reason."""
     for wait in _RETRY_WAITS if is_remote(location) else ():
         try:

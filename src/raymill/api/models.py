@@ -19,7 +19,7 @@ from raymill.engine.recipe import Recipe
 from raymill.engine.team import Team
 from raymill.errors import InputError
 
-Location = str | os.PathLike[str]
+type Location = str | os.PathLike[str]
 
 
 def _saved(recipe: Recipe[Any, Any]) -> Path:

@@ -18,7 +18,7 @@ from raymill.recipes.seq2seq.segments import DEFAULT_FRAMES
 from raymill.recipes.seq2seq.settings import MAX_FRAMES
 from raymill.recipes.seq2seq.shards import Recording
 
-Location = str | os.PathLike[str]
+type Location = str | os.PathLike[str]
 
 _DEFAULT_BINS = {"log_mel": 512, "log_cqt": 264}
 

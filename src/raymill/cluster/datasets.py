@@ -14,8 +14,8 @@ from raymill.data.files import find_files
 from raymill.errors import blame
 from raymill.formats import zips
 
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-Read = Callable[[], Iterable[pa.Table]]
+type Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+type Read = Callable[[], Iterable[pa.Table]]
 
 
 class _Calls(ray.data.Datasource):

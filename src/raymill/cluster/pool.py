@@ -11,7 +11,7 @@ from raymill.cluster.session import secrets_for_workers
 from raymill.errors import InputError
 
 # Does one table's work, and returns how many rows that was.
-Worker = Callable[[pa.Table], int]
+type Worker = Callable[[pa.Table], int]
 
 
 class _Actor:
@@ -40,7 +40,7 @@ def _as_row(table: pa.Table) -> pa.Table:
 
 def map_in_actors(
     make: Callable[[], Worker], tables: Sequence[pa.Table], workers: int, placement: Placement
-) -> Generator[int, None, None]:
+) -> Generator[int]:
     """Gives each table to one of `workers` that `make` builds, and yields their results as they come.
 
     A table whose actor is lost goes to another, so doing it twice must be harmless.

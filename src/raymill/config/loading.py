@@ -6,7 +6,7 @@ import os
 import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -16,8 +16,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from raymill import storage
 from raymill.errors import InputError, blame
 
-S = TypeVar("S", bound=BaseModel)
-Source = str | os.PathLike[str] | Mapping[str, Any] | BaseModel
+type Source = str | os.PathLike[str] | Mapping[str, Any] | BaseModel
 
 MAX_BYTES = 256 << 10
 MAX_VALUES = 100_000
@@ -156,7 +155,7 @@ def _describe(error: ErrorDetails, schema: type[BaseModel]) -> str:
     return f"{key}: {message}" if key else message
 
 
-def validate(schema: type[S], values: Mapping[str, Any]) -> S:
+def validate[S: BaseModel](schema: type[S], values: Mapping[str, Any]) -> S:
     # A section whose lines are all commented out reads as null.
     fields = schema.model_fields
     empty = {key for key, value in values.items() if value is None and key in fields}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 # Splits and subsets use this seed, so that runs with different seeds are validated on the same examples.
 _SPLIT_SEED = 0x5EED

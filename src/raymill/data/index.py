@@ -34,9 +34,9 @@ class Part:
 
 
 # A task is given a location in the cache to which it may write. It must be picklable.
-Task = Callable[[str], Part]
+type Task = Callable[[str], Part]
 # Runs calls in parallel and gives their results in order.
-Mapper = Callable[[Sequence[Callable[[], Any]]], Iterable[Any]]
+type Mapper = Callable[[Sequence[Callable[[], Any]]], Iterable[Any]]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -13,15 +12,13 @@ from raymill.data.examples import Arrays, Examples
 from raymill.data.plan import Plan, deal
 from raymill.errors import InputError
 
-B = TypeVar("B")
-
 _PREFETCHED_CHUNKS = 2
 _CHUNK_EXAMPLES = 2048
 _CHUNK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Step(Generic[B]):
+class Step[B]:
     """One worker's share of a step."""
 
     number: int
@@ -32,8 +29,8 @@ class Step(Generic[B]):
 
 
 # A read that failed takes the place of its step, so that all steps before it are still trained.
-Loaded = Step[Arrays] | InputError
-Stream = Generator[Loaded, None, None]
+type Loaded = Step[Arrays] | InputError
+type Stream = Generator[Loaded]
 
 
 @dataclass(frozen=True)

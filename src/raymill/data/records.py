@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,8 +14,6 @@ from raymill.data.spans import Spans
 from raymill.errors import InputError, blame
 from raymill.formats import tfrecord
 from raymill.formats.tfrecord_index import record_bounds
-
-T = TypeVar("T")
 
 _KIND = (".tfrecord",)
 
@@ -49,7 +46,7 @@ class Records:
         file = self.spans.file[record]
         return f"{self.files[file].location}: record {record - np.searchsorted(self.spans.file, file) + 1}"
 
-    def attempt(self, ids: np.ndarray, decode: Callable[[memoryview], T]) -> list[T | InputError]:
+    def attempt[T](self, ids: np.ndarray, decode: Callable[[memoryview], T]) -> list[T | InputError]:
         """Each record's checked content, decoded, or else what is wrong with it."""
         results: list[T | InputError] = []
         for record, framed in zip(ids.tolist(), self.spans.read(ids), strict=True):
@@ -59,7 +56,7 @@ class Records:
                 results.append(InputError(f"{self.where(record)}: {error}"))
         return results
 
-    def read(self, ids: np.ndarray, decode: Callable[[memoryview], T]) -> list[T]:
+    def read[T](self, ids: np.ndarray, decode: Callable[[memoryview], T]) -> list[T]:
         results = self.attempt(ids, decode)
         for result in results:
             if isinstance(result, InputError):

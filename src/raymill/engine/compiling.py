@@ -10,7 +10,7 @@ from torch import nn
 
 from raymill.errors import RaymillError
 
-Forward = Callable[..., Any]
+type Forward = Callable[..., Any]
 
 BACKEND: Any = "inductor"
 # Compiling takes about a minute, which a tenth saved repays in ten.

@@ -13,7 +13,7 @@ from raymill.engine import hardware
 from raymill.engine.recipe import Batch
 
 # Takes the micro-batches, the share of the peak rate and the step's tokens.
-Work = Callable[[list[Batch], Tensor | float, Tensor | float], Tensor]
+type Work = Callable[[list[Batch], Tensor | float, Tensor | float], Tensor]
 
 _MOST_GRAPHS = 64
 # A step that fills the card keeps it busy anyway, and graphs hold their memory apart from evaluation's.

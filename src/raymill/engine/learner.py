@@ -51,7 +51,7 @@ class Runner:
         self.dtype = hardware.compute_dtype(recipe.config.train.precision, team.device)
         if team.device.type == "cpu":
             hardware.keep_freed_memory()
-        else:  # cuDNN's attention builds a plan for each new shape, and batches and generation keep bringing new ones
+        else:  # SDPA and `varlen_attn` prefer cuDNN, which builds a plan for each new shape, and batches keep changing
             torch.backends.cuda.enable_cudnn_sdp(False)
         seed_torch(recipe.config.seed, 0)
         with torch.device("meta") if sharded and not team.leads else nullcontext():

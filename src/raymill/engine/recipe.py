@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -17,12 +17,9 @@ from raymill.data.index import Indexer
 from raymill.errors import InputError
 from raymill.ops.segments import Bounds, Grid, Layout, Segments
 
-C = TypeVar("C", bound=Config)
-M = TypeVar("M", bound=nn.Module)
-
 # A model's forward pass returns sums over its batch: `loss`, and the `count` by which it is to be divided. An optional
 # `penalty` is trained on like the loss but not reported. All others go to `Recipe.metrics` after an evaluation.
-Sums = Mapping[str, Tensor | float]
+type Sums = Mapping[str, Tensor | float]
 
 
 class Batch:
@@ -86,7 +83,7 @@ class Goal:
     upset_by: tuple[str, ...] = ()  # keys that change its unit, so that it does not compare across their values
 
 
-class Recipe(ABC, Generic[C, M]):
+class Recipe[C: Config, M: nn.Module](ABC):
     """One kind of model and its data. An instance is pickled to the workers, so it should hold little."""
 
     schema: ClassVar[type[Config]] = Config

@@ -2,13 +2,9 @@
 
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 
-def ahead(items: Iterator[A], work: Callable[[A], B]) -> Generator[B, None, None]:
+def ahead[A, B](items: Iterator[A], work: Callable[[A], B]) -> Generator[B]:
     """`work` of each item, done by a thread while the result before it is in use."""
     results = map(work, items)
     with ThreadPoolExecutor(1, "raymill-staging") as thread:

@@ -1,13 +1,11 @@
 """The workers of a run, as one of them sees them."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-T = TypeVar("T")
 
 
 class Team:
@@ -15,7 +13,7 @@ class Team:
         self.device = device
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         # Decisions travel between the hosts, so that they never wait for a GPU.
-        self._hosts = dist.new_group(backend="gloo") if self.size > 1 and device.type != "cpu" else None
+        self._hosts: Any = dist.new_group(backend="gloo") if self.size > 1 and device.type != "cpu" else None
 
     @property
     def leads(self) -> bool:
@@ -34,7 +32,7 @@ class Team:
         dist.all_reduce(counts, group=self._hosts)
         return [count > 0 for count in counts.tolist()]
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every worker's value, by rank."""
         values = [value] * self.size
         if self.size > 1:

@@ -20,7 +20,7 @@ MAX_RECORD_BYTES = 64 << 20
 SLICE_BYTES = 16 << 20
 
 # A record, or why it cannot be read.
-Record = dict[str, Any] | InputError
+type Record = dict[str, Any] | InputError
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ _NUMBERS = {"float_list": (_FloatList, np.float32), "int64_list": (_Int64List, n
 _NOT_AN_EXAMPLE = "is no tf.train.Example"
 TABLE_BYTES, _TABLE_ROWS = 4 << 20, 2048
 
-Value = bytes | str | Sequence[bytes] | np.ndarray
+type Value = bytes | str | Sequence[bytes] | np.ndarray
 
 
 def encode(features: Mapping[str, Value]) -> bytes:

@@ -103,9 +103,7 @@ def _split(file: Any, left: int, chunk_size: int) -> Iterator[memoryview]:
         raise truncated(len(rest), size)
 
 
-def read_records(
-    location: str, start: int = 0, stop: int | None = None, first: int = 1
-) -> Generator[memoryview, None, None]:
+def read_records(location: str, start: int = 0, stop: int | None = None, first: int = 1) -> Generator[memoryview]:
     """The content of each record, with both CRCs checked. In a plain file, record `first` may be sought at `start`."""
     packed = not start and is_gzip(location)
     with ExitStack() as stack:

@@ -104,7 +104,7 @@ class Grid:
         return buckets[0].flatten(0, 1).index_select(0, self.slots)
 
 
-Layout = Segments | Bounds | Grid
+type Layout = Segments | Bounds | Grid
 
 
 def round_tokens(count: int) -> int:

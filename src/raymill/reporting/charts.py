@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-Figure = dict[str, Any]
+type Figure = dict[str, Any]
 _MOST_POINTS = 1500
 _COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#ca8a04", "#64748b")
 

@@ -16,7 +16,7 @@ from raymill.config.loading import flatten
 from raymill.engine.report import Report
 from raymill.errors import blame, needs_extra
 
-Send = Callable[[Sequence[tuple[int, dict[str, float]]]], None]
+type Send = Callable[[Sequence[tuple[int, dict[str, float]]]], None]
 _IDS = "trackers.json"
 _UPLOAD_SECONDS = 60
 

@@ -11,7 +11,7 @@ from raymill.errors import InputError, needs_extra
 if TYPE_CHECKING:
     from raymill.search.folder import Trial
 
-Point = dict[str, Any]
+type Point = dict[str, Any]
 _DEFAULT_TRIALS = 16
 _RANDOM_BEFORE_OPTUNA = 6
 

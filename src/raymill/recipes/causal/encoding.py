@@ -18,7 +18,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PROBE = "\u2063probe\u2063"
 
 # Text, and the ranges of its characters that are labelled.
-Marked = tuple[str, list[tuple[int, int]]]
+type Marked = tuple[str, list[tuple[int, int]]]
 
 
 @lru_cache(2)
@@ -74,9 +74,9 @@ class Encoder:
         """From raymill's own files. Only chats need transformers, which takes seconds over many added tokens."""
 
         def whole() -> Any:
-            from transformers import AutoTokenizer
+            from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import torch
 
-            return AutoTokenizer.from_pretrained(folder)
+            return PreTrainedTokenizerFast.from_pretrained(folder)
 
         settings = storage.read_json(str(folder / "tokenizer_config.json"))
         with blame(f"{folder}: its tokenizer is damaged", ValueError, KeyError, TypeError):

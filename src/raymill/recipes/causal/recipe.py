@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, override
 
 import numpy as np
 import torch
@@ -24,14 +24,12 @@ from raymill.recipes.causal.model import CausalLM
 from raymill.recipes.causal.source import ADAPTER, Source, base_of, is_location
 from raymill.recipes.causal.tokens import token_ids
 
-C = TypeVar("C", bound=settings.Config)
-
 _LEAST_ADDED_RATE = 1e-3
 _CHOOSING_KEYS = ("data.text_column", "data.path_column", "data.transcript_column", "data.locales", "data.genres")
 _TOKENIZER_KEYS = ("model.name", "model.init_from", "data.merges", "data.tokenizer", "data.extend_tokenizer")
 
 
-class CausalRecipe(Recipe[C, CausalLM]):
+class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
     goals: ClassVar[Mapping[str, Goal]] = {
         "val_loss": Goal("min", _TOKENIZER_KEYS),
         "val_accuracy": Goal("max", _TOKENIZER_KEYS),
@@ -84,9 +82,11 @@ class CausalRecipe(Recipe[C, CausalLM]):
     def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
         """The validation examples at a location."""
 
+    @override
     def validation(self, indexer: Indexer, location: str) -> Examples:
         return self.examples_at(indexer, "--data", location, self.open_source())
 
+    @override
     def build(self, assets: Path, frozen: torch.dtype) -> CausalLM:
         lora, base = getattr(self.config.model, "lora", None), self._weights
         start = storage.local_folder(self.start) if self.start else None
@@ -102,6 +102,7 @@ class CausalRecipe(Recipe[C, CausalLM]):
             vocabulary.split(lm, first)
         return model
 
+    @override
     def origin(self, assets: str) -> object:
         # By content, so that neither a newer library nor an edited model card strands a run.
         tokenizer = storage.read_json(storage.join(assets, "tokenizer.json"))
@@ -114,21 +115,26 @@ class CausalRecipe(Recipe[C, CausalLM]):
     def wrap(self, lm: Any, assets: Path, base: str | None) -> CausalLM:
         return CausalLM(lm, assets, base)
 
+    @override
     def blocks(self, model: CausalLM) -> list[nn.Module]:
         return model.blocks
 
+    @override
     def steady(self, model: CausalLM, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
         return model.steady(arrays, device, dtype)
 
+    @override
     def rates(self, model: CausalLM) -> dict[nn.Parameter, float]:
         train = self.config.train
         rate = getattr(train, "added_lr", None) or (max(train.lr, _LEAST_ADDED_RATE) if self._weights else train.lr)
         return {layer.added: rate for layer in vocabulary.layers(model.lm) if hasattr(layer, "added")}
 
+    @override
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
         per_byte = {"bits_per_byte": sums["loss"] / math.log(2) / sums["bytes"]} if sums.get("bytes") else {}
         return {"accuracy": sums["right"] / sums["count"], **per_byte}
 
+    @override
     def show(self, assets: Path, example: np.ndarray) -> str:
         decode = partial(load_encoder(str(assets)).backend.decode, skip_special_tokens=False)
         learnt = (example >= 0) & (np.arange(len(example)) > 0)  # nothing predicts the first token
@@ -136,6 +142,7 @@ class CausalRecipe(Recipe[C, CausalLM]):
         runs = [decode(run.tolist()) for run in np.split(token_ids(example), starts[1:])]
         return "".join(f"⟦{text}⟧" if number % 2 else text for number, text in enumerate(runs))
 
+    @override
     def save(self, model: CausalLM, folder: Path) -> None:
         if model.base:
             from raymill.recipes.causal import adapters
@@ -144,6 +151,7 @@ class CausalRecipe(Recipe[C, CausalLM]):
         else:
             weights.save(model, folder)
 
+    @override
     def export(self, model: CausalLM, folder: Path) -> None:
         if model.base:
             from raymill.recipes.causal import adapters
@@ -162,6 +170,7 @@ class CausalRecipe(Recipe[C, CausalLM]):
         # Decoded together, as a token's spacing can depend on the one before.
         return prompt + str(encoder.backend.decode(tokens)[len(encoder.backend.decode(ids)) :])
 
+    @override
     def generate(self, model: CausalLM, inputs: Sequence[str], output: str | None) -> Iterator[str]:
         if output:
             raise InputError("--output: this recipe prints its result")

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import batched
 
 import pyarrow as pa
 import tokenizers
@@ -60,7 +60,7 @@ def _pieces(text: str, tokenizer: tokenizers.Tokenizer, room: int) -> Iterator[t
 def read(location: str, wordpiece: WordPiece, max_tokens: int) -> Rows:
     tokenizer, room, (*_, first, last) = wordpiece.tokenizer(), max_tokens - 2, wordpiece.special
     lines, tables, split_texts, empty_texts = _lines(location), [], 0, 0
-    while texts := list(islice(lines, _LINES_AT_ONCE)):
+    for texts in batched(lines, _LINES_AT_ONCE):
         rows: list[tuple[str, list[int]]] = []
         for text, encoding in zip(texts, tokenizer.encode_batch_fast(texts), strict=True):
             if len(encoding) > room:

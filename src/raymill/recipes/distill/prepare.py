@@ -30,8 +30,8 @@ MANIFEST = "manifest.jsonl"
 _GROUP_BATCHES = 32
 # The tokens of a shard, padded: with vectors of 1,024 float32 values it is as large as a file may be.
 _MAX_SHARD_TOKENS = npz.MAX_BYTES // (1028 * 4)
-Location = str | os.PathLike[str]
-Counts = Generator[int, None, None]
+type Location = str | os.PathLike[str]
+type Counts = Generator[int]
 
 
 @dataclass(frozen=True)

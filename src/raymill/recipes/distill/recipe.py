@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, cast, override
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ class Distill(Recipe[Config, Student]):
         "val_mse": Goal("min"),
     }
 
+    @override
     def index(self, indexer: Indexer) -> Corpus:
         data, model = self.config.data, self.config.model
         found = find(indexer, "data.path", data.path)
@@ -62,6 +63,7 @@ class Distill(Recipe[Config, Student]):
         assets = indexer.share(lambda folder: weights.write_assets(folder, shape, token_map, unseen))
         return Corpus(trained.with_unknowns(counts, data.unk_rate), val, assets)
 
+    @override
     def validation(self, indexer: Indexer, location: str) -> Examples:
         shape, token_map, _ = weights.read_assets(str(self.start))
         texts = _matching(indexer, find(indexer, "--data", location), token_map, shape.width)
@@ -71,6 +73,7 @@ class Distill(Recipe[Config, Student]):
             )
         return texts
 
+    @override
     def build(self, assets: Path, frozen: torch.dtype) -> Student:
         shape, token_map, unseen = weights.read_assets(str(assets))
         model = Student(shape, token_map, self.config.model.dropout, self.config.train.cosine_weight)
@@ -79,34 +82,42 @@ class Distill(Recipe[Config, Student]):
             weights.read(self.start).load_into(model)
         return model
 
+    @override
     def steady(self, model: Student, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
         return on_grid(arrays["lengths"], {name: arrays[name] for name in ("ids", "positions", "targets")})
 
+    @override
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
         return {"cosine": sums["cosine"] / sums["count"], "mse": sums["error"] / sums["count"]}
 
+    @override
     def scoring(self, assets: Path) -> Scoring:
         return Scoring(_SHOWN, _SHOWN)
 
+    @override
     def score(self, model: Student, examples: list[Text]) -> Scores:
         sums = [model(Batch(collate([text]), model.rows.device)) for text in examples]
         texts = [model.token_map.spell(text.ids) for text in examples]
         cosines = [round(float(own["cosine"] / own["count"]), 4) for own in sums]
         return Scores({}, [{"text": text, "cosine": cosine} for text, cosine in zip(texts, cosines, strict=True)])
 
+    @override
     def show(self, assets: Path, example: Text) -> str:
         text, (tokens, width) = TokenMap.read(str(assets)).spell(example.ids), example.targets.shape
         return f"{text} ⟦{tokens} vectors of {width} {example.targets.dtype} values⟧"
 
+    @override
     def save(self, model: Student, folder: Path) -> dict[str, Any]:
         weights.save(model, folder)
         facts = {"vocab_size": model.shape.vocab, "safetensors_bytes": (folder / weights.WEIGHTS).stat().st_size}
         return facts | export.write(model, folder, self.config.export.batched)
 
+    @override
     def export(self, model: Student, folder: Path) -> None:
         export.write(model, folder, self.config.export.batched)
 
     @classmethod
+    @override
     def demo(cls, folder: Path) -> dict[str, Any]:
         from raymill.recipes.distill import demo
 

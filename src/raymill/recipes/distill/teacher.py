@@ -23,7 +23,7 @@ _WEIGHTS = (
     *("model.onnx", "onnx/model.onnx"),
 )
 # Gives the teacher's file of a name, if it has one.
-Fetch = Callable[[str], Path | None]
+type Fetch = Callable[[str], Path | None]
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 from raymill import storage
 from raymill.data.examples import Corpus, Examples
@@ -23,6 +23,7 @@ from raymill.recipes.gpt.windows import Stream, StreamSettings, Windows, index_s
 class Gpt(CausalRecipe[Config]):
     schema = Config
 
+    @override
     def index(self, indexer: Indexer) -> Corpus:
         data = self.config.data
         find = partial(_find, indexer)
@@ -46,6 +47,7 @@ class Gpt(CausalRecipe[Config]):
         val = Windows(held_out, data.max_length, ring=False) if len(held_out) > 1 else None
         return Corpus(Windows(train, data.max_length, ring=True), val, indexer.share(source.write))
 
+    @override
     def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
         stream, _ = self._streams(indexer, validation_files(indexer, _find(indexer, key, location)), 0.0, source)
         return Windows(stream, self.config.data.max_length, ring=False)
@@ -60,13 +62,16 @@ class Gpt(CausalRecipe[Config]):
         settings = StreamSettings(folder, data.text_column, fraction, opening, tokenizer.eos_token, dtype)
         return index_streams(indexer, files, settings)
 
+    @override
     def wrap(self, lm: Any, assets: Path, base: str | None) -> CausalLM:
         return model.GptModel(lm, assets, self.config.model)
 
+    @override
     def preview(self, model: CausalLM) -> str:
         return self.continue_text(model, self.config.generate.prompt)
 
     @classmethod
+    @override
     def demo(cls, folder: Path) -> dict[str, Any]:
         return demo.write(folder)
 

@@ -94,7 +94,7 @@ class Records:
             yield Text(content, _is_held_out(place, self.fraction))
 
 
-Piece = Range | Records
+type Piece = Range | Records
 
 
 def _ranges(file: DataFile, tail: float) -> Iterator[Range]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -27,6 +27,7 @@ _PREVIEW_TOKENS = 48
 class Lora(CausalRecipe[Config]):
     schema = Config
 
+    @override
     def index(self, indexer: Indexer) -> Corpus:
         data, source = self.config.data, self.open_source()
         found = layout.find(indexer, "data.path", data.path, data.genres)
@@ -51,6 +52,7 @@ class Lora(CausalRecipe[Config]):
         val = self._examples(indexer, val_kind, found.val, source)[0]
         return Corpus(train_examples, val, indexer.share(source.write))
 
+    @override
     def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
         return self._examples(indexer, *self._validation_files(indexer, key, location), source)[0]
 
@@ -82,6 +84,7 @@ class Lora(CausalRecipe[Config]):
         opening, column = encoder.opening or [encoder.eos], self.config.data.text_column
         return blocks.index_songs(indexer, files, blocks.BlockSettings(tokenizer, column, length, opening, encoder.eos))
 
+    @override
     def preview(self, model: CausalLM) -> str | None:
         if not model.notes.get("songs"):
             return None
@@ -89,6 +92,7 @@ class Lora(CausalRecipe[Config]):
         short = settings.model_copy(update={"length": min(settings.length, _PREVIEW_TOKENS)})
         return " ".join(composing.compose(model, settings.prompt.split(), short))
 
+    @override
     def generate(self, model: CausalLM, inputs: Sequence[str], output: str | None) -> Iterator[str]:
         settings = self.config.generate
         if not (model.notes.get("songs") or settings.ban):
@@ -107,5 +111,6 @@ class Lora(CausalRecipe[Config]):
             yield output or song
 
     @classmethod
+    @override
     def demo(cls, folder: Path) -> dict[str, Any]:
         return demo.write(folder)

@@ -91,7 +91,7 @@ class SongList:
                 yield where, events
 
 
-Songs = SongFiles | SongList
+type Songs = SongFiles | SongList
 
 
 def in_groups(files: Sequence[DataFile], column: str) -> list[Songs]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, override
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Multipack(CausalRecipe[Config]):
     eval_every = 25
     goals: ClassVar[Mapping[str, Goal]] = {**CausalRecipe.goals, "val_wer": Goal("min"), "val_cer": Goal("min")}
 
+    @override
     def index(self, indexer: Indexer) -> Corpus:
         files, source = self._find(indexer, "data.path", self.config.data.path), self.open_source()
         if not self._is_speech(files):
@@ -55,6 +56,7 @@ class Multipack(CausalRecipe[Config]):
         # Transcripts of one recording stay on one side of a split.
         return self.corpus(indexer, source, train, train.entries.file << 44 | train.entries.offset)
 
+    @override
     def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
         files = self._find(indexer, key, location)
         if self._is_speech(files) != ("speech" in source.notes):
@@ -123,19 +125,23 @@ class Multipack(CausalRecipe[Config]):
         )
         return corpus.index_speech(indexer, groups, options, data.max_length)
 
+    @override
     def scoring(self, assets: Path) -> Scoring | None:
         is_speech = "speech" in read_notes(assets)
         return Scoring(self.config.generate.max_examples, transcription.GROUP) if is_speech else None
 
+    @override
     def score(self, model: CausalLM, examples: list[np.ndarray]) -> Scores:
         return transcription.score(model, examples)
 
+    @override
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
         if not sums.get("words"):
             return super().metrics(sums)
         rates = {"wer": sums["word_errors"] / sums["words"], "cer": sums["character_errors"] / sums["characters"]}
         return super().metrics(sums) | rates
 
+    @override
     def generate(self, model: CausalLM, inputs: Sequence[str], output: str | None) -> Iterator[str]:
         if output or "speech" not in model.notes:
             yield from super().generate(model, inputs, output)
@@ -151,6 +157,7 @@ class Multipack(CausalRecipe[Config]):
                 yield f"{file.name}\t{' '.join(transcript.split())}" if len(files) > 1 else transcript
 
     @classmethod
+    @override
     def demo(cls, folder: Path) -> dict[str, Any]:
         return demo.write(folder)
 

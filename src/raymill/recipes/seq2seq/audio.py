@@ -91,7 +91,7 @@ def _cqt(samples: np.ndarray, first: int, count: int, bins: int) -> np.ndarray:
         import librosa
     margin = _CQT_MARGIN * (bins // KEYS)
     sound = _window(samples, (first - margin) * HOP, (first + count + margin) * HOP)
-    options = {"fmin": _LOWEST_HERTZ, "n_bins": bins, "bins_per_octave": 12 * bins // KEYS}
+    options: dict[str, Any] = {"fmin": _LOWEST_HERTZ, "n_bins": bins, "bins_per_octave": 12 * bins // KEYS}
     return np.abs(librosa.cqt(sound, sr=RATE, hop_length=HOP, **options)).T[margin : margin + count]
 
 

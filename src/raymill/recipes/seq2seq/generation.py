@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import batched, chain
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from raymill.recipes.seq2seq.settings import Generate
 
 
 def _in_groups(model: Transcriber, segments: Iterator[np.ndarray], settings: Generate) -> Iterator[list[int]]:
-    while group := list(islice(segments, decoding.group_size(settings))):
+    for group in batched(segments, decoding.group_size(settings)):
         yield from decoding.transcribe(model, np.stack(group), settings)
 
 

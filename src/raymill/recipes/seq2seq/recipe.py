@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, override
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ class Seq2Seq(Recipe[Config, Transcriber]):
         **{f"val_{name}": Goal("max") for name in ("accuracy", "note_f1", "precision", "recall")},
     }
 
+    @override
     def index(self, indexer: Indexer) -> Corpus:
         known, scaling = None, None
         if self.start:
@@ -46,29 +47,36 @@ class Seq2Seq(Recipe[Config, Transcriber]):
         scaling = scaling or segments.scaling(train)
         return Corpus(train, val, indexer.share(partial(weights.write_features, layout, scaling)))
 
+    @override
     def validation(self, indexer: Indexer, location: str) -> Examples:
         assert self.start
         return corpus.validation_at(indexer, location, self.config.data, weights.read_features(self.start)[0])
 
+    @override
     def build(self, assets: Path, frozen: torch.dtype) -> Transcriber:
         return weights.build(self.config, assets, self.start)
 
+    @override
     def steady(self, model: Transcriber, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
         steady = on_grid(arrays["label_lengths"], {name: arrays[name] for name in ("tokens", "labels")})
         return steady and steady | {"frames": arrays["frames"]}
 
+    @override
     def save(self, model: Transcriber, folder: Path) -> None:
         weights.save(model, folder, self.config)
 
+    @override
     def show(self, assets: Path, example: Segment) -> str:
         layout, (frames, labels) = weights.read_features(str(assets))[0], example
         text = f"{layout.features} frames from {frames.min():.3g} to {frames.max():.3g} ⟦{' '.join(map(str, labels))}⟧"
         return text if layout.vocab_size else f"{text}: {notes.spell(notes.from_tokens(labels, layout.frames))}"
 
+    @override
     def scoring(self, assets: Path) -> Scoring:
         settings = self.config.generate
         return Scoring(settings.max_examples, decoding.group_size(settings), periodic=True)
 
+    @override
     def score(self, model: Transcriber, examples: list[Segment]) -> Scores:
         results = decoding.transcribe(model, np.stack([segment.frames for segment in examples]), self.config.generate)
         sums: Counter[str] = Counter()
@@ -84,11 +92,13 @@ class Seq2Seq(Recipe[Config, Transcriber]):
             samples.append({"reference": notes.spell(played), "result": notes.spell(heard), "plot": roll})
         return Scores(dict(sums), samples)
 
+    @override
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
         found = notes.scores(sums["matches"], sums["played"], sums["heard"]) if "matches" in sums else {}
         errors = {"token_error_rate": sums["edits"] / sums["decoded_labels"]} if "edits" in sums else {}
         return {"accuracy": sums["right"] / sums["count"], **found, **errors}
 
+    @override
     def generate(self, model: Transcriber, inputs: Sequence[str], output: str | None) -> Iterator[str]:
         if not inputs:
             raise InputError("name the audio files to transcribe")
@@ -102,5 +112,6 @@ class Seq2Seq(Recipe[Config, Transcriber]):
         return generation.to_tokens(model, inputs, decoder, self.config.generate)
 
     @classmethod
+    @override
     def demo(cls, folder: Path) -> dict[str, Any]:
         return demo.write(folder)
