@@ -3,4 +3,4 @@
 env_vars:
   PYTHONPATH: src
   RAY_JOB_STOP_WAIT_TIME_S: "120"  # `ray job stop` otherwise leaves 3 s for the last checkpoint
-excludes: [tests, benchmarks, docs]
+excludes: [/tests, /benchmarks, /docs]  # without the slash, data/docs would be left out too

@@ -12,6 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from raymill.cli import main
 from raymill.config.loading import to_yaml
 
 RAYMILL = str(Path(sys.executable).with_name("raymill"))
@@ -84,3 +85,11 @@ def assert_survives_sigkill(values, folder):
     raymill.train(config)
     assert_same_curve(folder / "killed", folder / "unbroken", tolerance=0)
     assert_same_weights(folder / "killed", folder / "unbroken")
+
+
+def run_command(capsys, *arguments):
+    """The command in this process: its exit code, and what it printed to stdout and to stderr."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as ended:
+        main([str(argument) for argument in arguments])
+    return ended.value.code or 0, *capsys.readouterr()

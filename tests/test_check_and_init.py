@@ -67,7 +67,7 @@ def test_check_lists_every_bad_record_and_skip_bad_counts_them(tmp_path):
 def test_runs_inside_the_data_folder_are_not_data(tmp_path):
     tiny.text_corpus(tmp_path / "data.jsonl")
     first = raymill.train(tiny.config(tmp_path, tmp_path / "runs/a"))
-    tiny.text_corpus(tmp_path / "runs/a/notes.jsonl")
+    tiny.text_corpus(tmp_path / "runs/a/model/notes.jsonl")
     assert raymill.train(tiny.config(tmp_path, tmp_path / "runs/b"))["data_fingerprint"] == first["data_fingerprint"]
 
 

@@ -52,7 +52,11 @@ def commands(page):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if commands(page) and page.stem not in ("README", "own-recipe")],
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page.stem in ("sweeps", "resuming")))
+        for page in PAGES
+        if commands(page) and page.stem not in ("README", "own-recipe")
+    ],
     ids=lambda p: p.stem,
 )
 def test_a_pages_commands_run(page, tmp_path, monkeypatch, capsys):
@@ -72,6 +76,7 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch, capsys):
     assert [name for name in results if not (tmp_path / name).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_readmes_walk_through(tmp_path):
     (script,) = [block for block in blocks(ROOT / "README.md", "sh") if "raymill init" in block]
     (tmp_path / "data").mkdir()
@@ -82,6 +87,7 @@ def test_the_readmes_walk_through(tmp_path):
     assert (tmp_path / "runs/multipack/report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_recipe_from_outside_runs_on_both_engines_and_in_a_sweep(tmp_path):
     page = ROOT / "docs/own-recipe.md"
     (source,), (config,), (script,) = (blocks(page, language) for language in ("python", "yaml", "sh"))

@@ -1,5 +1,6 @@
 """The failures that reach users as one plain message."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -60,3 +61,8 @@ def needs_extra(extra: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         # With raymill installed, pip reads the extra from its metadata and fetches only what is missing.
         raise InputError(f"{error.name} is not installed; run: pip install 'raymill[{extra}]'") from error
+
+
+def notify(text: str) -> None:
+    """Tells the user something that does not end the command."""
+    print(text, file=sys.stderr, flush=True)

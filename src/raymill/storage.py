@@ -25,6 +25,8 @@ from raymill.errors import InputError, blame
 REMOTE_THREADS = 16
 _URI = re.compile(r"([a-z][a-z0-9+.-]+://[^/]*)(.*)", re.IGNORECASE | re.DOTALL)
 _RETRY_WAITS = (0.2, 1.0, 4.0, 15.0)
+# pyarrow raises a plain OSError for these too, and no retry would change them.
+_REFUSED = re.compile(r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|HTTP status 403")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ def is_remote(location: str) -> bool:
 def resolve(location: str | os.PathLike[str]) -> str:
     """The form of a typed path that means the same in every process."""
     text = os.fspath(location).removeprefix("file://")
+    if re.search("[\0\ud800-\udfff]", text):
+        raise InputError(f"{text!a}: the name is not UTF-8 text; rename it")
     if uri := _URI.match(text):
         if "@" in uri[1] and ":" in uri[1].partition("://")[2].partition("@")[0]:
             raise InputError("a URI must not hold a password, as the run stores it; use environment variables")
@@ -65,7 +69,8 @@ def name(location: str) -> str:
 @cache
 def _remote_root(root: str) -> tuple[fs.FileSystem, str]:
     with blame(root, OSError, pa.ArrowException):
-        return fs.FileSystem.from_uri(root)
+        # With this option a small file is one request, and not the three of an upload in parts.
+        return fs.FileSystem.from_uri(root + "?allow_delayed_open=true" * root.startswith("s3://"))
 
 
 def _locate(location: str) -> tuple[fs.FileSystem, str]:
@@ -77,14 +82,16 @@ def _locate(location: str) -> tuple[fs.FileSystem, str]:
 
 def _retried[T](location: str, action: Callable[[], T]) -> T:
     """Remote stores fail now and then for no lasting reason."""
-    for wait in _RETRY_WAITS if is_remote(location) else ():
+    waits = list(_RETRY_WAITS if is_remote(location) else ())
+    while True:
         try:
             return action()
-        except (FileNotFoundError, PermissionError):
-            raise
-        except OSError:
-            time.sleep(wait)
-    return action()
+        except OSError as error:
+            if _REFUSED.search(str(error)):
+                raise PermissionError(f"{location}: {error}") from error
+            if not waits or isinstance(error, FileNotFoundError | PermissionError):
+                raise
+            time.sleep(waits.pop(0))
 
 
 def _info(location: str) -> fs.FileInfo:
@@ -111,7 +118,12 @@ def _entries(folder: str, recursive: bool) -> list[tuple[str, fs.FileInfo]]:
     system, path = _locate(folder)
     selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive)
     infos = _retried(folder, lambda: system.get_file_info(selector))
-    return sorted(((info.path[len(path) :].lstrip("/"), info) for info in infos), key=lambda entry: entry[0])
+    try:
+        return sorted(((info.path[len(path) :].lstrip("/"), info) for info in infos), key=lambda entry: entry[0])
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{error.object.decode(errors='backslashreplace')}: the name is not UTF-8; rename it"
+        ) from None
 
 
 def list_names(folder: str) -> list[str]:
@@ -182,27 +194,41 @@ def read_json(location: str) -> Any:
         return json.loads(content)
 
 
+def _upload(file: str, location: str) -> None:
+    """Only closing the stream says whether the store has the file. `pyarrow.fs.copy_files` ignores that answer."""
+    system, path = _locate(location)
+
+    def send() -> None:
+        with open(file, "rb") as source, system.open_output_stream(path, compression=None) as target:
+            shutil.copyfileobj(source, target, 16 << 20)
+
+    _retried(location, send)
+
+
+def move_file(file: Path, location: str) -> None:
+    """Replaces `location` in one step with a local file, which for a local target lies on the same disk."""
+    if is_remote(location):
+        _upload(str(file), location)
+        return
+    with open(file, "rb") as written:
+        os.fsync(written.fileno())
+    os.makedirs(parent(location), exist_ok=True)
+    os.replace(file, location)
+
+
 @contextmanager
 def open_output(location: str) -> Iterator[IO[bytes]]:
     """A file that appears whole or not at all."""
-    if is_remote(location):
-        # pyarrow completes an upload even when it is abandoned, so nothing is sent until all is written.
-        with tempfile.NamedTemporaryFile() as spool:
-            yield spool
-            spool.flush()
-            system, path = _locate(location)
-            _retried(location, lambda: fs.copy_files(spool.name, path, destination_filesystem=system))
-        return
-    os.makedirs(parent(location), exist_ok=True)
-    partial = join(parent(location), f".{uuid.uuid4().hex}.partial")
+    # pyarrow completes an upload even when it is abandoned, so nothing is sent until all is written.
+    folder = tempfile.gettempdir() if is_remote(location) else parent(location)
+    os.makedirs(folder, exist_ok=True)
+    partial = Path(folder, f".{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, location)
+        move_file(partial, location)
     finally:
-        Path(partial).unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
 
 
 def write_bytes(location: str, content: bytes) -> None:
@@ -224,29 +250,6 @@ def copy_folder(source: str, target: str) -> None:
     for file in list_files(source):
         with open_input(file.location) as reader, open_output(target + file.location[len(source) :]) as writer:
             shutil.copyfileobj(reader, writer, 16 << 20)
-
-
-@contextmanager
-def open_folder(location: str) -> Iterator[Path]:
-    """An empty local folder that replaces `location` once it is filled."""
-    if is_remote(location):
-        with tempfile.TemporaryDirectory() as staging:
-            yield Path(staging)
-            delete(location)
-            copy_folder(staging, location)
-        return
-    partial = Path(parent(location), f".{name(location)}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for file in list_files(str(partial)):
-            with open(file.location, "rb") as written:
-                os.fsync(written.fileno())
-        delete(location)
-        partial.rename(location)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def local_folder(location: str) -> Path:

@@ -14,11 +14,13 @@ import pytest
 from regression import values
 from support import OWN_MOUNTS, RAYMILL, logged_steps, needs_mounts, rows, wait_for, write_config
 
+pytestmark = pytest.mark.slow
+
 SMALL_SHARED_MEMORY = *OWN_MOUNTS, "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "sh"
 
 
 class Run:
-    def __init__(self, folder, *overrides, prefix=()):
+    def __init__(self, folder, *overrides, prefix=(), command=("train",)):
         config = write_config(folder / "c.yaml", values(folder, "run", "scale.engine=ray", *overrides))
         self.home, self.log, self.seen = folder / "home", folder / "log", set()
         self.home.mkdir()
@@ -26,7 +28,7 @@ class Run:
         env = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "AWS_"))}
         env |= {"HOME": str(self.home), "HF_TOKEN": self.token}
         with open(self.log, "w") as log:
-            line = [*prefix, RAYMILL, "train", config]
+            line = [*prefix, RAYMILL, command[0], config, *command[1:]]
             self.process = subprocess.Popen(line, env=env, stdout=log, stderr=log, start_new_session=True)
 
     def watch(self, until=lambda: False):
@@ -65,7 +67,9 @@ def test_a_whole_run_names_no_address_but_loopback(tmp_path):
     tracer = "strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind,sendto", "-s", "0", "-o", tmp_path / "trace"
     run = Run(tmp_path, "scale.workers=2", prefix=tracer)
     code, log = run.end()
-    assert code == 0 and all(line.startswith(("33 training", "step ", "finished")) for line in log.splitlines()), log
+    assert code == 0 and all(
+        line.startswith(("files for ", "33 training", "step ", "finished")) for line in log.splitlines()
+    ), log
     pattern = r'(connect|bind|sendto)\(.*?port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"'
     calls = set(re.findall(pattern, (tmp_path / "trace").read_text()))
     assert len(calls) > 5
@@ -95,4 +99,11 @@ def test_a_signal_to_the_group_saves_and_leaves_no_process(number, prefix, tmp_p
 
 def test_a_failure_is_one_message_and_leaves_no_process(tmp_path):
     code, log = Run(tmp_path, "model.fault=memory").end()
-    assert code == 1 and log.splitlines()[1:] == [log.splitlines()[-1]] and "out of memory" in log, log
+    assert code == 1 and log.splitlines()[2:] == [log.splitlines()[-1]] and "out of memory" in log, log
+
+
+def test_a_kill_leaves_no_process(tmp_path):
+    run = Run(tmp_path, "model.pause=0.2", "train.epochs=1000", command=("sweep", "sweep.space.train.lr=[0.01]"))
+    run.watch(until=lambda: logged_steps(tmp_path / "run/trials/0001"))
+    run.process.kill()
+    assert run.end()[0] == -signal.SIGKILL

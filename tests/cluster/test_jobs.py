@@ -18,6 +18,8 @@ from support import assert_same_curve, command, wait_for, write_config
 import raymill
 from raymill.config.loading import read_values
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -22,6 +22,8 @@ from raymill.cluster.session import Session
 from raymill.config import Scale
 from raymill.engine import ownership
 
+pytestmark = pytest.mark.slow
+
 NODE = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 150 << 20}
 QUICK_TO_NOTICE = {
     "health_check_period_ms": 1000,

@@ -19,7 +19,7 @@ from support import assert_same_curve, assert_same_weights, logged_steps, wait_f
 import raymill
 from raymill.data.plan import Plan
 
-pytestmark = pytest.mark.usefixtures("ray_session")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_session")]
 LOCAL = "scale.engine=local"
 
 

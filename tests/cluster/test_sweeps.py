@@ -16,6 +16,8 @@ from support import RAYMILL, assert_same_curve, assert_same_weights, command, lo
 import raymill
 from raymill.errors import Interrupted
 
+pytestmark = pytest.mark.slow
+
 RATES = [1e-2, 3e-2, 1e-6, 1e-7, 2e-2, 1e-8, 1e-9, 1e-10]
 
 

@@ -12,7 +12,7 @@ from raymill.cluster import pool
 from raymill.cluster.resources import Placement
 from raymill.errors import InputError
 
-pytestmark = pytest.mark.usefixtures("ray_session")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_session")]
 
 
 def test_two_workers_give_the_local_curve(sets):

@@ -264,7 +264,7 @@ def test_a_glob_takes_some_shards_and_a_folder_several_data_sets(sets):
 
 @pytest.mark.parametrize(
     ("val_path", "sizes"),
-    [("all/val", (48, 9)), ("link", (48, 9)), ("all/train/shard-00002.npz", (49, 8)), ("all/train/*-00002*", (49, 8))],
+    [("all/val", (48, 9)), ("link", (48, 9)), ("all/train/shard-00002.npz", (40, 8)), ("all/train/*-00002*", (40, 8))],
 )
 def test_validation_shards_inside_the_training_data_are_not_trained_on(sets, val_path, sizes):
     (sets.folder / "all").mkdir()
@@ -277,10 +277,9 @@ def test_validation_shards_inside_the_training_data_are_not_trained_on(sets, val
     assert (len(corpus.train), len(corpus.val), train & val) == (*sizes, set())
 
 
-def test_validating_on_all_the_training_data_is_said(sets):
-    indexer, data = Indexer(str(sets.folder / "cache")), sets.shards()
-    corpus = load_recipe(sets.config(data, data={"val_path": str(data)})).index(indexer)
-    assert (len(corpus.train), len(corpus.val)) == (48, 48) and "are trained on" in indexer.notices[0]
+def test_validating_on_all_the_training_data_is_refused(sets):
+    with pytest.raises(InputError, match="takes in the training files"):
+        raymill.train(sets.config(data := sets.shards(), data={"val_path": str(data)}))
 
 
 @pytest.mark.parametrize(
@@ -302,7 +301,7 @@ def test_a_lost_file_is_noticed_under_a_glob_and_among_several_data_sets(sets, p
 
 
 def test_validation_data_needs_the_same_token_map(sets):
-    val = sets.shards(name="val", token_map=sets.token_map[::-1])
+    val = sets.shards(sets.rows(seed=1), name="val", token_map=sets.token_map[::-1])
     with pytest.raises(InputError, match=r"data\.val_path: .*val/token_id_map\.npy is another token map"):
         raymill.train(sets.config(sets.shards(), data={"val_path": str(val)}))
 

@@ -1,5 +1,9 @@
 """Compiled blocks and CUDA graphs give the plain curve, and a step never waits for the device."""
 
+import os
+import re
+import subprocess
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import Mock
@@ -169,7 +173,8 @@ def test_staging_works_ahead_keeps_the_order_and_passes_on_a_failure():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("precision, tolerance", [("fp32", 2e-3), ("bf16", 5e-2), ("fp16", 2e-2)])
-@pytest.mark.parametrize("compiled, replayed", [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize("replayed", [False, True], ids=["direct", "replayed"])
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("recipe", five.RECIPES)
 def test_on_cuda(recipe, compiled, replayed, precision, tolerance, plain, tmp_path):
     keys = f"train.compile={compiled}", f"train.cuda_graphs={replayed}", f"train.precision={precision}"
@@ -187,3 +192,14 @@ def test_on_cuda_each_replay_draws_its_own_dropout(plain, tmp_path):
     keys = "scale.device=cuda", "model.dropout=0.3", "train.lr=1e-12", "data.max_train_examples=8", "data.unk_rate=0"
     assert raymill.train(plain("distill"), [f"output={tmp_path}", *keys])["hardware"]["cuda_graphs"]
     assert len({round(row["train_loss"], 5) for row in rows(tmp_path)[2:]}) > 5
+
+
+@pytest.mark.slow
+def test_the_gpu_check_runs_from_the_source_tree_without_ray(tmp_path):
+    (tmp_path / "ray.py").write_text("raise ImportError")
+    line = [sys.executable, Path(__file__).parents[2] / "scripts/gpu_check.py", "graphs"]
+    result = subprocess.run(line, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    outcome = "passed" if torch.cuda.is_available() else "skipped"
+    assert re.search(rf"\| `graphs` \| \d+ \| 16 {outcome}", result.stdout) and result.returncode == (
+        outcome != "passed"
+    )

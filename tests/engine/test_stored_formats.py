@@ -1,10 +1,12 @@
 """What earlier releases stored. Nothing under tests/stored is ever made again: a new format adds a folder."""
 
+import json
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
-from support import assert_same_curve
+from support import assert_same_curve, rows
 
 import raymill
 
@@ -17,3 +19,24 @@ def test_a_run_of_format_1_resumes_to_the_curve_that_it_would_have_had(tmp_path,
     raymill.train("run/config.yaml", ["train.max_steps=8"])
     assert "resuming from step 3" in capsys.readouterr().err
     assert_same_curve("run", "unbroken")
+
+
+def test_an_adapter_of_release_0_1_keeps_its_split_and_notices_another_base(tmp_path, monkeypatch):
+    """That release pooled the files under `training_set/`."""
+    monkeypatch.chdir(shutil.copytree(STORED / "adapter-1", tmp_path / "copy"))
+    state, manifest = (Path("run/checkpoints/step-00000003", name) for name in ("state.json", "manifest-0.json"))
+    for file in (state, Path("run/config.yaml"), Path("run/model/adapter_config.json")):  # they name the base's place
+        file.write_text(file.read_text().replace("/tmp/adapter-1", str(Path.cwd())))
+    listed = json.loads(manifest.read_text())
+    listed["files"]["state.json"] = {"bytes": state.stat().st_size, "crc32": zlib.crc32(state.read_bytes())}
+    manifest.write_text(json.dumps(listed))
+    loss = json.loads(Path("run/summary.json").read_text())["val_loss"]
+    assert raymill.evaluate("run")["val_loss"] == pytest.approx(loss, rel=1e-5)
+    raymill.train("run/config.yaml", ["train.max_steps=8"])
+    assert [row["train_loss"] for row in rows("run")] == pytest.approx(
+        [row["train_loss"] for row in rows("unbroken")], rel=1e-5
+    )
+    weights = Path("base/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(raymill.InputError, match="from another model"):
+        raymill.generate("run", ["a"])

@@ -83,7 +83,9 @@ def test_the_pieces_of_a_file_make_up_its_text(tmp_path_factory, text, size, fra
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(texts, "PIECE_BYTES", size)
         problems = []
-        found = [part for piece in texts.pieces(list_files(str(file)), "", fraction) for part in piece.texts(problems)]
+        found = [
+            part for piece in texts.pieces(list_files(str(file)), "", fraction, 2) for part in piece.texts(problems)
+        ]
     assert not problems
     assert "".join(part.content for part in found) == text.replace("\r", "\n")
     assert [part.held_out for part in found] == sorted(part.held_out for part in found)
@@ -177,7 +179,7 @@ def test_a_file_as_windows_saves_it(tmp_path):
     [
         ("a.txt", "too short", "seed=0", "shorter than one window.*data.max_length is 16"),
         ("a.txt", "", "seed=0", "shorter than one window"),
-        ("a.txt", b"caf\xe9 au lait", "seed=0", r"a.txt: not UTF-8 \(byte 0xe9 at offset 3\)"),
+        ("a.txt", b"caf\xe9 au lait", "seed=0", r"a.txt: not UTF-8 \(byte 0xe9 at offset 3, in a line of 12 bytes\)"),
         ("a.txt", ENGLISH.encode("utf-16"), "seed=0", "a.txt: not UTF-8"),
         ("a.txt", b"a\0b\0" * 99, "seed=0", "a.txt: not UTF-8"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "seed=0", "a.jsonl: line 2: has no `text`"),

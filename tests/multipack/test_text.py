@@ -119,7 +119,7 @@ def test_validation_and_test_files_are_not_trained_on(val_path, held_out, tmp_pa
         tiny.text_corpus(tmp_path / "data" / name, count)
     job, indexer = index(load_recipe(tiny.config("data", "run", f"data.val_path={val_path}")), str(tmp_path / "cache"))
     assert (len(job.corpus.train), len(job.corpus.val)) == (40, held_out)
-    assert any("not read" in notice and "more.json" in notice for notice in indexer.notices)
+    assert any("left out" in notice and "more.json" in notice for notice in indexer.notices)
 
 
 @pytest.mark.parametrize("split", [False, True])

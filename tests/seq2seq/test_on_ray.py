@@ -10,6 +10,8 @@ from support import assert_same_curve
 import raymill
 from raymill.formats import tfexample
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_workers_give_the_local_curve_and_f1(ray_session, transcriber, tmp_path, strategy):

@@ -16,7 +16,7 @@ from tfrecord import example_pb2
 
 from raymill import InputError
 from raymill.formats import tfexample, tfrecord, tfrecord_index
-from raymill.formats.tfrecord_index import record_bounds
+from raymill.formats.tfrecord_index import locate_records
 
 
 def read(path, *part):
@@ -71,7 +71,7 @@ def test_the_index_is_right_when_content_looks_like_records(file, records, piece
     write(file, records)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tfrecord_index, "PIECE_BYTES", piece)
-        bounds = record_bounds(str(file)).tolist()
+        bounds = locate_records(str(file))[0].tolist()
     assert bounds == np.cumsum([0] + [len(record) + 16 for record in records]).tolist()
     middle = len(records) // 2
     assert read(file, bounds[middle], bounds[-1]) == records[middle:]
@@ -90,8 +90,8 @@ def test_the_index_reads_headers_alone(tmp_path, monkeypatch):
             return self.read(size)
 
     monkeypatch.setattr(tfrecord_index.storage, "open_input", Counting)
-    assert len(record_bounds(str(path))) == 21
-    assert sizes == [12] * 20
+    assert len(locate_records(str(path))[0]) == 21
+    assert sizes == [12, *[4 + 12] * 19, 4]  # and the CRC before each
 
 
 @settings(max_examples=300)
@@ -108,7 +108,7 @@ def test_any_flipped_bit_or_cut_names_its_record(file, records, data):
     if at and at not in ends:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(tfrecord_index, "PIECE_BYTES", 50)
-            for reader in (read, record_bounds):
+            for reader in (read, locate_records):
                 with pytest.raises(InputError, match=f"a.tfrecord: record {number}: truncated"):
                     reader(str(file))
 
@@ -130,7 +130,7 @@ def test_a_damaged_gzip_stream_is_refused_or_unchanged(file, records, data):
 def test_a_huge_length_with_a_right_crc_allocates_nothing(file, length, cause):
     file.write_bytes(framed([b"good"]) + struct.pack("<QI", length, tfrecord.length_crc(length)) + b"short")
     tracemalloc.start()
-    for reader in (read, record_bounds):
+    for reader in (read, locate_records):
         with pytest.raises(InputError, match=f"record 2: {cause}"):
             reader(str(file))
     peak = tracemalloc.get_traced_memory()[1]
@@ -144,8 +144,7 @@ def test_compression_is_told_by_content(file):
     file.write_bytes(gzip.compress(framed([b"a"])) + gzip.compress(framed([b"b"])))
     assert read(file) == [b"a", b"b"]
     file.write_bytes(zlib.compress(framed([b"a"])))
-    with pytest.raises(InputError, match="ZLIB"):
-        read(file)
+    assert read(file) == [b"a"]
 
 
 @given(st.lists(examples, min_size=1, max_size=6))

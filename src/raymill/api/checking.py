@@ -2,11 +2,13 @@
 
 import datetime
 import math
+import re
 import resource
 import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -32,7 +34,7 @@ from raymill.errors import Diverged, InputError
 from raymill.reporting import trackers
 
 _TIMED_SECONDS, _TIMED_STEPS = 2.0, 30
-_SHOWN_CHARACTERS = 1200
+_SHOWN_CHARACTERS, _LISTED_ALIKE = 1200, 3
 
 
 def _timed(learner: Learner, step: Step | InputError) -> tuple[float, float]:
@@ -58,6 +60,8 @@ def _steps(job: Job) -> Iterator[str]:
         return
     device = hardware.local_device(scale.device if torch.cuda.is_available() else "cpu")
     learner = Learner(job.recipe, storage.local_folder(job.corpus.assets), Team(device))
+    learner.try_saving(storage.local_folder(job.corpus.assets))
+    yield from filter(None, [learner.notice])
     counts = [sum(map(torch.numel, weights)) for weights in (learner.model.parameters(), learner.weights.values())]
     yield f"parameters: {counts[0]:,}, of which {counts[1]:,} are trained"
     rows = -(-job.config.train.batch_size // scale.workers)
@@ -95,10 +99,26 @@ def _data(job: Job) -> Iterator[str]:
     yield f"an example, with what is learnt in ⟦ ⟧:\n{visible}\n"
 
 
-def _lenient(recipe: Recipe[Any, Any]) -> Recipe[Any, Any]:
+def _bad_records(problems: Sequence[str]) -> Iterator[str]:
+    """A line for each, or one for the many records of a file that have the same fault."""
+    numbers: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for problem in problems:
+        if parts := re.fullmatch(r"(.*?: (?:line|row|record)) (\d+): (.*)", problem, re.DOTALL):
+            numbers[parts[1], parts[3]].append(int(parts[2]))
+        else:
+            yield f"bad: {problem}"
+    for (place, fault), found in numbers.items():
+        if len(found) <= _LISTED_ALIKE:
+            yield from (f"bad: {place} {number}: {fault}" for number in found)
+            continue
+        runs = np.split(found, np.flatnonzero(np.diff(found) != 1) + 1)
+        yield f"bad: {place}s {', '.join(f'{run[0]}' + f'-{run[-1]}' * (len(run) > 1) for run in runs)}: {fault}"
+
+
+def _lenient(recipe: Recipe[Any, Any], output: str) -> Recipe[Any, Any]:
     """With `data.skip_bad`, the index reads everything and goes on past a bad record."""
     data = recipe.config.data.model_copy(update={"skip_bad": True})
-    return type(recipe)(recipe.config.model_copy(update={"data": data}))
+    return type(recipe)(recipe.config.model_copy(update={"data": data, "output": output}))
 
 
 def check(config: Source, overrides: Sequence[str] = ()) -> Iterator[str]:
@@ -113,11 +133,11 @@ def check(config: Source, overrides: Sequence[str] = ()) -> Iterator[str]:
         # Tasks on other nodes could not write to this machine's temporary folder.
         indexer = Indexer(cache, mapper, skip_bad=True) if cache else Indexer(scratch, skip_bad=True)
         try:
-            job = job_of(with_start(_lenient(recipe), RunFolder(scratch)), indexer)
+            job = job_of(with_start(_lenient(recipe, scratch), RunFolder(scratch)), indexer)
         except InputError:
-            yield from (f"bad: {problem}" for problem in indexer.skipped)
+            yield from _bad_records(indexer.skipped)
             raise
-        yield from (*dict.fromkeys(indexer.notices), *(f"bad: {problem}" for problem in indexer.skipped), *_data(job))
+        yield from (*dict.fromkeys(indexer.notices), *_bad_records(indexer.skipped), *_data(job))
         if (bad := len(indexer.skipped)) and not recipe.config.data.skip_bad:
             raise InputError(f"{bad:,} bad record{'s' * (bad > 1)}, listed above; mend them, or set data.skip_bad=true")
         with memory.explained(job.config):

@@ -1,18 +1,21 @@
 """From what a user names to a recipe: a config, a run, a `model/` folder or a checkpoint."""
 
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from raymill import recipes, storage
+from raymill import folders, recipes, storage
 from raymill.config.loading import Source, read_values, validate
+from raymill.data.fingerprints import model_fingerprint, pinned_model
+from raymill.data.index import version_of
 from raymill.engine import delivery, run_folder
 from raymill.engine.checkpoints import Checkpoint
 from raymill.engine.recipe import Recipe
 from raymill.engine.run_folder import RunFolder
-from raymill.errors import InputError, blame
+from raymill.errors import InputError, blame, notify
 
 
 def load_recipe(source: Source, overrides: Sequence[str] = ()) -> Recipe[Any, Any]:
@@ -38,49 +41,84 @@ def open_run(location: str) -> RunFolder:
     return run
 
 
+def delivered_checkpoint(run: RunFolder) -> Checkpoint:
+    """The checkpoint from which a finished run's model was made."""
+    checkpoint = Checkpoint.of(run.checkpoints, run.read_summary()["weights_step"])
+    with blame(f"{run.model} is missing or incomplete, and cannot be written again"):
+        checkpoint.verify()
+    return checkpoint
+
+
 def locate(location: str) -> tuple[RunFolder | None, Checkpoint | str]:
     """The run to which a location belongs, and the weights that it means."""
-    if not storage.exists(location):
+    with blame("cannot read", PermissionError):
+        exists = storage.exists(location)
+    if not exists:
         raise InputError(f"{location} does not exist")
     if (run := _run_at(location)) and run.is_sweep:
-        if not storage.exists(run.model):
+        if not folders.is_whole(run.model):
             raise InputError(f"{location} has no best trial yet")
         return run, run.model
     if run:
-        if run.read_summary().get("status") in run_folder.FINISHED and storage.exists(run.model):
-            return run, run.model
-        if latest := run.latest_checkpoint(lambda _: None):
+        if run.read_summary().get("status") in run_folder.FINISHED:
+            return run, run.model if folders.is_whole(run.model) else delivered_checkpoint(run)
+        if latest := run.latest_checkpoint(notify):
+            notify(f"{location} has not finished; this is its checkpoint of step {latest.step}")
             return run, latest
         raise InputError(f"{location} has no model and no checkpoint yet")
     if checkpoint := Checkpoint.at(location):
         if run := _run_at(storage.parent(storage.parent(location))):
             return run, checkpoint
         raise InputError(f"{location}: a checkpoint can be opened only inside its run folder")
-    return _run_at(storage.parent(location)) if storage.name(location) == "model" else None, location
+    if storage.is_folder(location) and folders.is_unfinished(location):
+        raise InputError(f"{location} was not written to its end; repeat the command that wrote it")
+    in_run = re.fullmatch(r"model(-\d+)?", storage.name(location))
+    return _run_at(storage.parent(location)) if in_run else None, location
 
 
-def _save_checkpoint(run: RunFolder, checkpoint: Checkpoint, folder: Path) -> None:
-    recipe = with_start(load_recipe(run.config), run)
+def save_checkpoint(run: RunFolder, checkpoint: Checkpoint, folder: Path, exactly: bool = True) -> None:
+    """Writes the model of a checkpoint: `exactly`, or else rounded as the run's `model/` is."""
+    recipe, state = with_start(load_recipe(run.config), run), checkpoint.state() or {}
+    if damage := run.damaged_asset(state.get("assets", {})):
+        raise InputError(damage)
+    if state:
+        run.check_same_origin(state["fingerprint"], recipe.origin(run.assets))
+    recipe.keeps_precision = exactly
     recipe.save(delivery.model_of(recipe, storage.local_folder(run.assets), checkpoint).eval(), folder)
 
 
-def with_start(recipe: Recipe[Any, Any], run: RunFolder) -> Recipe[Any, Any]:
-    """Resolves `model.init_from`. A checkpoint becomes a model in this run's folder, since its own run may prune it."""
+def with_start(recipe: Recipe[Any, Any], run: RunFolder, pin: bool = False) -> Recipe[Any, Any]:
+    """Resolves `model.init_from`, for good if asked to `pin` it.
+
+    A checkpoint becomes a model in this run's folder, since its own run may prune it.
+    """
     if (location := recipe.config.model.init_from) is None:
         return recipe
-    own_copy = run.start
     with blame("model.init_from"):
         if run.location in (location, storage.parent(location), storage.parent(storage.parent(location))):
             raise InputError("is this run's own output; choose another `output`")
-        if storage.exists(own_copy):
-            return type(recipe)(recipe.config, own_copy)
+        if folders.is_whole(run.start):
+            return type(recipe)(recipe.config, run.start)
+        if storage.exists(run.start_pin):
+            return type(recipe)(recipe.config, pinned_model(*storage.read_json(run.start_pin)))
         earlier, weights = locate(location)
         if isinstance(weights, str):
+            if pin:
+                storage.write_json(run.start_pin, [weights, model_fingerprint(weights)])
             return type(recipe)(recipe.config, weights)
         assert earlier is not None
-        with storage.open_folder(own_copy) as folder:
-            _save_checkpoint(earlier, weights, folder)
-        return type(recipe)(recipe.config, own_copy)
+        with folders.writing(run.start) as folder:
+            save_checkpoint(earlier, weights, folder)
+        return type(recipe)(recipe.config, run.start)
+
+
+def _check_base_of_version_1(run: RunFolder, config: Source, model: str) -> None:
+    """An adapter of that time does not pin its base, but its run's fingerprint covers it."""
+    trained = load_recipe(config)
+    if getattr(trained.config.model, "lora", None) and version_of(fingerprint := run.data_fingerprint()) == 1:
+        start = trained.config.model.init_from
+        if storage.exists(run.start) or not start or storage.exists(start):
+            run.check_same_origin(fingerprint, with_start(trained, run).origin(model))
 
 
 @contextmanager
@@ -88,10 +126,13 @@ def open_model(location: str, overrides: Sequence[str]) -> Iterator[tuple[Recipe
     """A recipe whose `start` is the trained model at a run, its `model/` or one of its checkpoints, and that run."""
     run, weights = locate(location)
     run = run or open_run(location)
-    recipe = load_recipe(run / "best.yaml" if run.is_sweep else run.config, overrides)
+    recipe = load_recipe(config := run / "best.yaml" if run.is_sweep else run.config, overrides)
     if isinstance(weights, str):
+        if not (run.is_sweep and recipe.config.model.init_from):  # its start lay in the trial's folder
+            _check_base_of_version_1(run, config, weights)
         yield type(recipe)(recipe.config, weights), run
         return
     with tempfile.TemporaryDirectory(prefix="raymill-") as folder:
-        _save_checkpoint(run, weights, Path(folder))
+        with folders.full_disk_as_os_error(folder):
+            save_checkpoint(run, weights, Path(folder))
         yield type(recipe)(recipe.config, folder), run

@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 
-from raymill import storage
+from raymill import folders, storage
 from raymill.api.loading import open_model
-from raymill.data.index import Indexer
+from raymill.data import splits
+from raymill.data.examples import Examples
+from raymill.data.index import Indexer, version_of
 from raymill.engine import evaluation, hardware, memory
 from raymill.engine.checkpoints import Checkpoint
-from raymill.engine.display import plain_console
 from raymill.engine.learner import Runner
 from raymill.engine.recipe import Recipe
+from raymill.engine.run_folder import RunFolder
 from raymill.engine.team import Team
-from raymill.errors import InputError
+from raymill.errors import InputError, notify
 
 type Location = str | os.PathLike[str]
 
@@ -34,28 +36,45 @@ def _runner(recipe: Recipe[Any, Any], overrides: Sequence[str]) -> Runner:
     return Runner(recipe, _saved(recipe), Team(device))
 
 
+def _own_validation(recipe: Recipe[Any, Any], run: RunFolder, indexer: Indexer, keys: set[str]) -> Examples | None:
+    """What the run was validated on, unless `keys` has set another `data.val_path`."""
+    settings = recipe.config.data
+    if settings.val_path:
+        examples, pin = recipe.validation(indexer, settings.val_path), run.validation_fingerprint()
+        if pin and "data.val_path" not in keys and pin != splits.validation_fingerprint(indexer):
+            raise InputError(f"data.val_path: {settings.val_path} has changed since the run; name it with --data")
+        return examples
+    examples = recipe.index(indexer).val
+    if "data.val_fraction" in keys or run.data_fingerprint().partition("-")[0] != indexer.fingerprint:
+        what = "data.val_fraction" if "data.val_fraction" in keys else f"data.path: {settings.path}"
+        raise InputError(
+            f"{what} has changed since the run, so its split would take in examples that were trained on; "
+            "name validation data with --data"
+        )
+    return examples
+
+
 def evaluate(run: Location, overrides: Sequence[str] = (), *, data: Location | None = None) -> dict[str, float]:
     """The validation metrics of a run or checkpoint, on its own validation data or on all of `data`."""
     with open_model(storage.resolve(run), overrides) as (recipe, folder), tempfile.TemporaryDirectory() as scratch:
         settings = recipe.config.data
         indexer = Indexer(
-            settings.cache or scratch, skip_bad=settings.skip_bad, earlier=None if settings.cache else folder.cache
+            settings.cache or scratch,
+            skip_bad=settings.skip_bad,
+            earlier=None if settings.cache else folder.cache,
+            version=version_of(folder.data_fingerprint() if data is None else None),
         )
         if data is not None:
             examples = recipe.validation(indexer, storage.resolve(data))
+            if indexer.split:
+                indexer.notices.append(splits.describe(splits.outcome(indexer, settings)))
         else:
-            examples = recipe.validation(indexer, settings.val_path) if settings.val_path else recipe.index(indexer).val
-            trained_on = folder.data_fingerprint()
-            if not settings.val_path and trained_on.partition("-")[0] != indexer.fingerprint:
-                raise InputError(
-                    f"data.path: {settings.path} has changed since the run, so its split would take in examples that "
-                    "were trained on; name validation data with --data"
-                )
+            examples = _own_validation(recipe, folder, indexer, {text.partition("=")[0] for text in overrides})
             examples = examples and examples.sample(settings.max_val_examples)
         if not examples:
             raise InputError("there are no validation examples; name some with --data")
         for notice in indexer.all_notices():
-            plain_console().print(notice)
+            notify(notice)
         runner = _runner(recipe, overrides)
         scoring = recipe.scoring(_saved(recipe))
         return evaluation.evaluate(runner, examples, memory.micro_batch_size(runner, examples), scoring).metrics
@@ -65,6 +84,8 @@ def generate(
     run: Location, inputs: Sequence[str] = (), overrides: Sequence[str] = (), *, output: Location | None = None
 ) -> list[str]:
     """What a run's model makes of each input: a prompt or a file, as its recipe's page says."""
+    if bad := [text for text in inputs if text.encode(errors="replace").decode() != text]:
+        raise InputError(f"{bad[0]!a:.80} is not UTF-8 text")
     with open_model(storage.resolve(run), overrides) as (recipe, _):
         runner = _runner(recipe, overrides)
         with runner.evaluating():
@@ -75,11 +96,11 @@ def export(run: Location, output: Location | None = None, overrides: Sequence[st
     """Writes a run's model in the form in which it is deployed, by default to `export/` in the run. Returns where."""
     source = storage.resolve(run)
     checkpoint, target = Checkpoint.at(source), None if output is None else storage.resolve(output)
-    if target and storage.exists(target) and (not storage.is_folder(target) or storage.list_names(target)):
+    if target and storage.exists(target) and not (storage.is_folder(target) and folders.is_free(target)):
         raise InputError(f"--output: {target} exists and is not an empty folder")
     with open_model(source, overrides) as (recipe, folder):
         # Never inside a checkpoint, which would be pruned, nor inside `model/`.
         target = target or folder / f"export{f'-{checkpoint.step}' if checkpoint else ''}"
-        with storage.open_folder(target) as staging:
+        with folders.writing(target, ours=False) as staging:
             recipe.export(recipe.build(_saved(recipe), torch.float32).eval(), staging)
     return target

@@ -10,7 +10,7 @@ from raymill import storage
 from raymill.data import files as data_files
 from raymill.data.files import DataFile
 from raymill.data.index import PARALLEL_FROM_BYTES, map_in_processes
-from raymill.errors import BadRecords, InputError, blame, needs_extra
+from raymill.errors import BadRecords, InputError, blame, needs_extra, notify
 from raymill.formats.tfrecord import has_record_name
 from raymill.recipes.seq2seq import audio, inventory, midi, shards
 from raymill.recipes.seq2seq.layout import Layout
@@ -29,7 +29,7 @@ def _stem(name: str) -> str:
 
 
 def _find(option: str, location: str, suffixes: tuple[str, ...]) -> list[DataFile]:
-    with blame(option):
+    with blame(option, PermissionError):
         return data_files.find_files(location, suffixes)
 
 
@@ -56,7 +56,8 @@ def _by_name(files: Sequence[DataFile]) -> dict[str, DataFile]:
     return {name: first for name, (first,) in named.items()}
 
 
-def _pairs(sounds_at: str, scores_at: str | None) -> list[Recording]:
+def _pairs(sounds_at: str, scores_at: str | None) -> tuple[list[Recording], list[str]]:
+    """And what is wrong with the files that have no partner."""
     found = _find("--audio", sounds_at, audio.SUFFIXES)
     sounds = _by_name(found)
     if scores_at or storage.is_folder(sounds_at):
@@ -65,9 +66,14 @@ def _pairs(sounds_at: str, scores_at: str | None) -> list[Recording]:
         scores = _by_name(_beside(found))
     lonely = [f"{file.location}: has no MIDI file of its name" for name, file in sounds.items() if name not in scores]
     lonely += [f"{file.location}: has no audio file of its name" for name, file in scores.items() if name not in sounds]
-    if lonely:
-        raise BadRecords(lonely)
-    return [Recording(sound.name.rpartition(".")[0], sound, scores[name]) for name, sound in sounds.items()]
+    paired = {name: sound for name, sound in sounds.items() if name in scores}
+    return [Recording(sound.name.rpartition(".")[0], sound, scores[name]) for name, sound in paired.items()], lonely
+
+
+def _refusal(problems: list[str]) -> InputError:
+    for problem in problems[1:]:
+        notify(f"bad: {problem}")
+    return InputError(f"{BadRecords(problems)}; --skip-bad leaves such files out")
 
 
 def _layout(features: str, frames: int, bins: int | None) -> Layout:
@@ -89,6 +95,7 @@ def prepare_seq2seq(
     features: str = "log_mel",
     frames: int = DEFAULT_FRAMES,
     bins: int | None = None,
+    skip_bad: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, int]:
     """Writes the shards that are missing or out of date, and returns counts of what the folder then holds."""
@@ -96,7 +103,9 @@ def prepare_seq2seq(
         import mido  # noqa: F401
         import soundfile  # noqa: F401
     layout, folder = _layout(features, frames, bins), storage.resolve(output)
-    recordings = _pairs(storage.resolve(audio), None if midi is None else storage.resolve(midi))
+    recordings, problems = _pairs(storage.resolve(audio), None if midi is None else storage.resolve(midi))
+    if problems and not (skip_bad and recordings):
+        raise _refusal(problems)
     targets = [storage.join(folder, f"{recording.name}.tfrecord") for recording in recordings]
     if storage.exists(folder) and not storage.is_folder(folder):
         raise InputError(f"--output: {folder} is a file")
@@ -104,6 +113,8 @@ def prepare_seq2seq(
     present = {file.location for file in existing if has_record_name(file.name)}
     if strays := present - set(targets):
         raise InputError(f"--output: {min(strays)} is from none of these recordings, and would be trained on with them")
+    if foreign := next(filter(shards.is_foreign, sorted(present)), None):
+        raise InputError(f"--output: {foreign} is in the way, and raymill did not write it; choose another folder")
     inventory.write_lists(folder, targets, finished=False)
     calls = [
         partial(shards.write_shard, item, layout, target) for item, target in zip(recordings, targets, strict=True)
@@ -113,10 +124,16 @@ def prepare_seq2seq(
     for outcome in map_in_processes(calls) if parallel else (call() for call in calls):
         outcomes.append(outcome)
         on_progress(len(outcomes), len(calls))
-    if problems := [outcome.problem for outcome in outcomes if outcome.problem]:
-        raise BadRecords(problems)
-    inventory.write_lists(folder, targets, finished=True)
+    problems += [outcome.problem for outcome in outcomes if outcome.problem]
+    made = [target for target, outcome in zip(targets, outcomes, strict=True) if not outcome.problem]
+    if problems and not (skip_bad and made):
+        raise _refusal(problems)
+    if stale := present - set(made):
+        raise InputError(f"--output: {min(stale)} was made from files that are bad now; mend them, or remove it")
+    for problem in problems:
+        notify(f"left out: {problem}")
+    inventory.write_lists(folder, made, finished=True)
     totals = {
         name: sum(getattr(outcome, name) for outcome in outcomes) for name in ("segments", "reused", "drum_notes")
     }
-    return {"recordings": len(outcomes), **totals}
+    return {"recordings": len(made), **totals} | ({"left_out": len(problems)} if problems else {})

@@ -12,7 +12,8 @@ from raymill.api.loading import with_start
 from raymill.api.sweep_requests import Request, check_same_sweep, first_that_works, read_sweep
 from raymill.api.training import describe, index, mapper_for, recording_failure
 from raymill.config.loading import Source, to_yaml
-from raymill.data.index import Mapper
+from raymill.data.fingerprints import Mapper
+from raymill.data.index import version_of
 from raymill.engine import delivery, ownership
 from raymill.engine.run_folder import FINISHED, RunFolder
 from raymill.engine.rungs import Rungs, missing_metric
@@ -33,6 +34,7 @@ class _Driver:
 
     def __init__(self, request: Request, space: Space, folder: SweepFolder, board: Board, mapper: Mapper) -> None:
         self._request, self._space, self._folder, self._board, self._mapper = request, space, folder, board, mapper
+        self._version = version_of(folder.root.read_summary().get("first_fingerprint"))
         self._fingerprints: dict[str, str] = {}
         # A failure may have had a cause that is now mended.
         self._unfinished = [trial for trial in folder.trials if not trial.ended or trial.status == "failed"]
@@ -50,9 +52,11 @@ class _Driver:
         key = repr((recipe.config.data, getattr(recipe.config.model, "name", None), recipe.config.model.init_from))
         if key not in self._fingerprints:
             try:
-                job, indexer = index(with_start(recipe, self._folder.root), recipe.config.data.cache, self._mapper)
+                job, indexer = index(
+                    with_start(recipe, self._folder.root), recipe.config.data.cache, self._mapper, self._version
+                )
             finally:
-                storage.delete(self._folder.root.start)
+                self._folder.root.forget_start()
             if not job.corpus.val:
                 raise InputError("a sweep needs validation data: set data.val_path or data.val_fraction")
             for notice in (*indexer.all_notices(), describe(job).rpartition(";")[0]):

@@ -5,20 +5,21 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from raymill import storage
-from raymill.api.loading import load_recipe, with_start
+from raymill import folders, storage
+from raymill.api.loading import delivered_checkpoint, load_recipe, save_checkpoint, with_start
 from raymill.cluster import on_cluster
 from raymill.config import Config
 from raymill.config.loading import Source
-from raymill.data import files
-from raymill.data.index import Indexer, Mapper, map_in_processes
+from raymill.data import splits
+from raymill.data.fingerprints import Mapper, digest
+from raymill.data.index import VERSION, Indexer, map_in_processes, version_of
 from raymill.engine import delivery, hardware, loop, ownership
 from raymill.engine.checkpoints import Checkpoint
 from raymill.engine.display import Display
 from raymill.engine.job import Host, Job
 from raymill.engine.recipe import Recipe
 from raymill.engine.report import Report
-from raymill.engine.run_folder import FINISHED, RunFolder
+from raymill.engine.run_folder import FINISHED, RunFolder, asset_hashes
 from raymill.engine.signals import stop_requests
 from raymill.engine.team import Team
 from raymill.errors import Diverged, InputError, blame, status_of
@@ -42,8 +43,10 @@ def mapper_for(config: Config, stack: ExitStack) -> Mapper:
     return map_in_processes
 
 
-def index(recipe: Recipe[Any, Any], cache: str, mapper: Mapper = map_in_processes) -> tuple[Job, Indexer]:
-    indexer = Indexer(cache, mapper, recipe.config.data.skip_bad)
+def index(
+    recipe: Recipe[Any, Any], cache: str, mapper: Mapper = map_in_processes, version: int = VERSION
+) -> tuple[Job, Indexer]:
+    indexer = Indexer(cache, mapper, recipe.config.data.skip_bad, version=version)
     return job_of(recipe, indexer), indexer
 
 
@@ -52,14 +55,19 @@ def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
     if not len(corpus.train):
         cause = f"; the first bad record: {indexer.skipped[0]}" if indexer.skipped else ""
         raise InputError(f"data.path: {data.path} holds no examples to train on{cause}")
-    fingerprint = f"{indexer.fingerprint}-{files.digest(recipe.origin(corpus.assets))}"
+    indexer.places = splits.outcome(indexer, data)
+    indexer.notices.insert(0, splits.describe(indexer.places))
+    fingerprint = f"{indexer.fingerprint}-{digest(recipe.origin(corpus.assets))}" + f"-{VERSION}" * (
+        indexer.version > 1
+    )
     val = corpus.val.sample(data.max_val_examples) if corpus.val else None
     if val is None and data.val_path:
         raise InputError(f"data.val_path: {data.val_path} holds no examples")
     if val is None and recipe.config.train.patience:
         raise InputError("train.patience needs validation data: set data.val_path or data.val_fraction")
+    pins = {"validation_fingerprint": splits.validation_fingerprint(indexer)} if data.val_path else {}
     corpus = replace(corpus, train=corpus.train.sample(data.max_train_examples), val=val)
-    return Job(recipe, corpus, fingerprint, len(indexer.skipped))
+    return Job(recipe, corpus, fingerprint, len(indexer.skipped), pins=pins)
 
 
 def describe(job: Job) -> str:
@@ -81,7 +89,8 @@ def _earlier(folder: RunFolder, config: Config) -> tuple[dict[str, Any], str | N
         folder.check_same_config(load_recipe(folder.config).config.model_dump(mode="json"), config)
         return summary, summary["data_fingerprint"]
     if not Checkpoint.all(folder.checkpoints):
-        storage.delete(folder.start)
+        folder.forget_start()
+        storage.delete(folder.assets)
     return summary, None
 
 
@@ -99,31 +108,74 @@ def _is_done(folder: RunFolder, job: Job, summary: dict[str, Any], rewind: int |
     return False
 
 
+def _complete_results(folder: RunFolder, say: Callable[[str], None]) -> None:
+    """Writes again what a finished run has lost."""
+    if not folders.is_whole(folder.model):
+        checkpoint = delivered_checkpoint(folder)
+        with folders.writing(folder.model) as staging:
+            save_checkpoint(folder, checkpoint, staging, exactly=False)
+        say(f"{folder.model} was missing, and is written again from the checkpoint of step {checkpoint.step}")
+    if not storage.exists(folder / "report.html"):
+        write_report(folder)
+
+
+def _settle_assets(folder: RunFolder, fresh: str, state: dict[str, Any], say: Callable[[str], None]) -> dict[str, str]:
+    """A resumed run keeps the tokenizer and architecture with which it began. Returns their hashes."""
+    made = asset_hashes(fresh)
+    # A new run has no assets yet, and one of release 0.1.0 stored no hashes of them.
+    wanted: dict[str, str] = state.get("assets") or made | asset_hashes(folder.assets)
+    if damage := folder.damaged_asset(wanted):
+        kept = asset_hashes(folder.assets)
+        if any(content not in (made.get(name), kept.get(name)) for name, content in wanted.items()):
+            raise InputError(f"{damage}, and cannot be made again; restore it from a copy")
+        for name in (name for name in wanted if kept.get(name) != wanted[name]):
+            storage.write_bytes(storage.join(folder.assets, name), storage.read_bytes(storage.join(fresh, name)))
+        if state:
+            say(f"{damage}; it is made again")
+    return wanted
+
+
 def prepare_run(
-    recipe: Recipe[Any, Any], owner: str, say: Callable[[str], None], mapper: Mapper, rewind: int | None = None
+    recipe: Recipe[Any, Any],
+    owner: str,
+    say: Callable[[str], None],
+    mapper: Mapper,
+    rewind: int | None = None,
+    version: int = VERSION,
 ) -> Job | dict[str, Any]:
     """The job for a folder that this process holds, or the summary if its run is finished."""
     config, folder = recipe.config, RunFolder(recipe.config.output)
-    summary, fingerprint = _earlier(folder, config)
-    job, indexer = index(with_start(recipe, folder), config.data.cache or folder.cache, mapper)
+    (summary, fingerprint), state = _earlier(folder, config), folder.newest_state() or {}
+    version = version_of(fingerprint) if fingerprint else version
+    job, indexer = index(
+        with_start(recipe, folder, not fingerprint), config.data.cache or folder.cache, mapper, version
+    )
     if fingerprint:
         folder.check_same_data(fingerprint, job.fingerprint)
+    if rewind is not None and rewind == state.get("went_back_to"):
+        say(f"--from-checkpoint: the run has gone back to step {rewind} before, and now goes on from where it is")
+        rewind = None
     if _is_done(folder, job, summary, rewind):
+        _complete_results(folder, say)
         say(f"{folder.location} has finished already")
         return summary
+    assets = _settle_assets(folder, job.corpus.assets, state, say) if state else None
     if rewind is not None:
         with blame("--from-checkpoint"):
             Checkpoint.of(folder.checkpoints, rewind).verify()
         folder.drop_checkpoints_after(rewind)
     for notice in (*indexer.all_notices(), describe(job)):
         say(notice)
+    if summary.get("status") in FINISHED:
+        folder.keep_model(summary["steps"])
     delivery.write_summary(folder, {"status": "running"})
     folder.write_config(config)
-    if not fingerprint:
-        storage.delete(folder.assets)
-        storage.copy_folder(job.corpus.assets, folder.assets)
-    # A resumed run keeps the tokenizer and architecture with which it began.
-    return replace(job, corpus=replace(job.corpus, assets=folder.assets), owner=owner)
+    storage.write_json(folder.data_files, indexer.places | {"bad records": indexer.skipped})
+    pins = {
+        "assets": assets or _settle_assets(folder, job.corpus.assets, state, say),
+        "went_back_to": state.get("went_back_to") if rewind is None else rewind,
+    }
+    return replace(job, corpus=replace(job.corpus, assets=folder.assets), owner=owner, pins=job.pins | pins)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from raymill.cluster import resources, training
 from raymill.cluster.mailbox import stop_orders
 from raymill.cluster.resources import Placement
 from raymill.cluster.session import Session
-from raymill.data.index import map_in_processes
+from raymill.data.index import map_in_processes, version_of
 from raymill.engine import delivery, hardware, loop, ownership
 from raymill.engine.job import Host, Job
 from raymill.engine.recipe import Recipe
@@ -58,7 +58,7 @@ def run_trial(
         os.chdir(venue.working_folder)
     try:
         with ownership.own(folder.location) as owner:
-            job = prepare_run(recipe, owner, lambda _: None, map_in_processes)
+            job = prepare_run(recipe, owner, lambda _: None, map_in_processes, version=version_of(fingerprint))
             if isinstance(job, Job):
                 RunFolder(storage.parent(rungs.folder)).check_same_data(fingerprint, job.fingerprint)
                 _train(number, replace(job, rungs=rungs), venue, mailbox)

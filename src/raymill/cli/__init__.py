@@ -32,7 +32,8 @@ _OVERRIDE = re.compile(r"(seed|(data|model|train|scale|generate|export)\.[\w.]+)
 def _show_result(summary: dict[str, Any]) -> None:
     from raymill.engine.display import figures
 
-    print(f"{summary['status'].replace('_', ' ')} after {summary['steps']:,} steps  {figures(summary)}")
+    skipped = f", of which {summary['skipped_steps']:,} were SKIPPED as not finite" * bool(summary["skipped_steps"])
+    print(f"{summary['status'].replace('_', ' ')} after {summary['steps']:,} steps{skipped}  {figures(summary)}")
 
 
 @app.command()
@@ -58,7 +59,7 @@ def train(
     config: ConfigFile,
     overrides: Overrides = None,
     from_checkpoint: Annotated[
-        int | None, typer.Option(metavar="STEP", help="Go back to this checkpoint, and drop the later ones.")
+        int | None, typer.Option(metavar="STEP", help="Go back to this checkpoint, once, and drop the later ones.")
     ] = None,
 ) -> None:
     """Train a model. The same command resumes its run."""

@@ -25,9 +25,9 @@ class _Actor:
         table = pa.ipc.open_stream(row["table"][0].as_buffer()).read_all()
         try:
             self._worker = self._worker or self._make()
-            return pa.table({"done": [self._worker(table)], "problem": [""]})
-        except InputError as error:
-            return pa.table({"done": [0], "problem": [str(error)]})
+            return pa.table({"done": [self._worker(table)], "problem": [""], "bad_input": [False]})
+        except (InputError, OSError) as error:
+            return pa.table({"done": [0], "problem": [str(error)], "bad_input": [isinstance(error, InputError)]})
 
 
 def _as_row(table: pa.Table) -> pa.Table:
@@ -60,5 +60,5 @@ def map_in_actors(
     for results in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         for result in results.to_pylist():
             if result["problem"]:
-                raise InputError(result["problem"])
+                raise (InputError if result["bad_input"] else OSError)(result["problem"])
             yield result["done"]

@@ -6,6 +6,7 @@ import secrets
 import shutil
 import signal
 import site
+import subprocess
 import sys
 import tempfile
 import threading
@@ -14,6 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 import joblib
 import psutil
@@ -94,6 +96,18 @@ def _out_of_our_process_group() -> Iterator[None]:
         services.ConsolePopen = popen
 
 
+@contextmanager
+def _ended_with_this_process(groups: list[int], scratch: str) -> Iterator[None]:
+    """After a SIGKILL the kernel ends Ray's own processes, but not the agents that those have started."""
+    script = 'read _; folder=$1; shift; kill -s KILL -- "$@"; rm -rf "$folder"'  # `read` returns when this process dies
+    line = ["sh", "-c", script, "raymill-watchdog", scratch, *(f"-{group}" for group in groups)]
+    with subprocess.Popen(line, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True) as watchdog:
+        try:
+            yield
+        finally:
+            watchdog.kill()
+
+
 def _kill(processes: list[psutil.Process]) -> None:
     """Now and then one of Ray's workers deadlocks as it exits, and would stay for ever."""
     for process in processes:
@@ -141,6 +155,8 @@ def _embed(cpus: int) -> Iterator[Session]:
                 )
             )
         _embedded, started = Session(scratch), ray._private.worker.global_worker.node.live_processes()
+        if sys.platform == "linux":
+            stack.enter_context(_ended_with_this_process([process.pid for _, process in started], scratch))
         try:
             yield _embedded
         finally:

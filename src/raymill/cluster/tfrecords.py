@@ -14,7 +14,7 @@ from raymill.cluster.datasets import Paths, from_calls
 from raymill.data.records import find_record_files
 from raymill.errors import InputError
 from raymill.formats import tfexample, tfrecord
-from raymill.formats.tfrecord_index import record_bounds
+from raymill.formats.tfrecord_index import locate_records
 
 TASK_BYTES = 64 << 20
 
@@ -25,9 +25,9 @@ _WHOLE: list[_Range] = [(0, None, 1)]
 
 def _ranges(location: str, size: int) -> list[_Range] | InputError:
     try:
-        if tfrecord.is_gzip(location):
+        if tfrecord.compression(location):
             return _WHOLE
-        bounds = record_bounds(location)
+        bounds, _ = locate_records(location)
     except InputError as error:
         return error  # raised here, Ray would bury its message in a traceback
     cuts = np.unique([*np.searchsorted(bounds, np.arange(0, bounds[-1], size)), len(bounds) - 1]).tolist()

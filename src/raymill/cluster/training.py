@@ -49,7 +49,7 @@ def map_in_tasks(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
     try:
         return ray.get([task.remote(call) for call in calls])
     except ray.exceptions.RayTaskError as error:
-        raise (error.cause if isinstance(error.cause, RaymillError) else error) from None
+        raise (error.cause if isinstance(error.cause, RaymillError | OSError) else error) from None
 
 
 def _lost_contact(error: Exception) -> bool:

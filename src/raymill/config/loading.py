@@ -6,6 +6,7 @@ import os
 import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -21,6 +22,15 @@ type Source = str | os.PathLike[str] | Mapping[str, Any] | BaseModel
 MAX_BYTES = 256 << 10
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+_ACCUMULATION = "train.batch_size is the rows of a whole step, and train.micro_batch_size those of one forward pass"
+_OF_OTHER_TRAINERS = {
+    "gradient_accumulation_steps": _ACCUMULATION,
+    "per_device_train_batch_size": _ACCUMULATION,
+    "max_grad_norm": "did you mean train.clip?",
+    "num_train_epochs": "did you mean train.epochs?",
+    "save_steps": "did you mean train.checkpoint_every?",
+    "eval_steps": "did you mean train.eval_every?",
+}
 
 
 class _Constructor(SafeConstructor):
@@ -75,7 +85,8 @@ def read_values(source: Source, overrides: Sequence[str] = ()) -> dict[str, Any]
     elif isinstance(source, Mapping):
         values = _plain(source, iter(range(MAX_VALUES)))
     else:
-        file = storage.stat(storage.resolve(source))
+        with blame("cannot read", PermissionError) if storage.is_remote(os.fspath(source)) else nullcontext():
+            file = storage.stat(storage.resolve(source))
         with blame(os.fspath(source)):
             if file.size > MAX_BYTES:
                 raise InputError(f"a config may have {MAX_BYTES:,} bytes, and this has {file.size:,}")
@@ -131,6 +142,8 @@ def known_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
 def unknown_key(key: str, schema: type[BaseModel]) -> str:
     keys = list(known_keys(schema))
     section, _, name = key.rpartition(".")
+    if name in _OF_OTHER_TRAINERS:
+        return f"{key}: unknown key; {_OF_OTHER_TRAINERS[name]}"
     elsewhere = [known for known in keys if known.rpartition(".")[2] == name]
     siblings = {known.rpartition(".")[2]: known for known in keys if known.rpartition(".")[0] == section}
     alike = [siblings[match] for match in difflib.get_close_matches(name, siblings, 1, 0.7)]

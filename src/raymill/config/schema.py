@@ -90,7 +90,7 @@ class Train(Section):
     batch_size: Count = 8
     """Rows per optimizer step, over all workers."""
     micro_batch_size: Count | None = None
-    """Rows per forward pass. It changes memory only; by default the largest that is expected to fit."""
+    """Rows per forward pass; by default the most that are expected to fit. Only dropout's masks depend on it."""
     lr: Positive = 1e-4
     """The peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"

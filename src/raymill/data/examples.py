@@ -71,13 +71,14 @@ def held_out(count: int, fraction: float) -> np.ndarray:
     return chosen
 
 
+def held_out_groups(groups: np.ndarray, fraction: float) -> np.ndarray:
+    names, members = np.unique(groups, return_inverse=True)
+    return np.asarray(held_out(len(names), fraction)[members])
+
+
 def split(examples: Examples, fraction: float, groups: np.ndarray | None = None) -> tuple[Examples, Examples | None]:
     """Training and validation examples. Examples of one group, such as a document's pieces, stay together."""
-    if groups is None:
-        val = held_out(len(examples), fraction)
-    else:
-        names, members = np.unique(groups, return_inverse=True)
-        val = held_out(len(names), fraction)[members]
+    val = held_out(len(examples), fraction) if groups is None else held_out_groups(groups, fraction)
     if not val.any():
         return examples, None
     return examples.subset(np.flatnonzero(~val)), examples.subset(np.flatnonzero(val))

@@ -1,10 +1,8 @@
-"""Finding the files that a path means, and telling whether they have changed."""
+"""Finding the files that a path means."""
 
 import fnmatch
-import hashlib
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from raymill import storage
@@ -12,10 +10,12 @@ from raymill.errors import InputError
 from raymill.formats.zips import is_litter
 
 RUN_MARK = ".raymill-owner"  # in every run folder, which may lie inside the data folder
-# Beyond this much data, each large file is hashed by samples.
-HASHED_WHOLE = 1 << 30
-_SAMPLES, _SAMPLE_BYTES = 16, 64 << 10
-_READ_BYTES = 16 << 20
+# What raymill writes in a run folder. Whatever else lies there is the user's, and may be data.
+_RUN_ENTRY = re.compile(
+    r"(checkpoints|model(-\d+)?|best|rungs|tensorboard|wandb|trials/\d{4,}|cache/[0-9a-f]{32})/.*"
+    r"|export(-\d+)?/[^/]*\.(json|txt|jinja|safetensors|onnx|npy)"
+    r"|(config|best)\.yaml|(metrics|trials)\.csv|(summary|profile|trackers|point|data_files)\.json|report\.html"
+)
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     return fnmatch.fnmatchcase(parts[0].lower(), pattern[0].lower()) and _matches(parts[1:], pattern[1:])
 
 
-def list_files(location: str) -> list[DataFile]:
-    """The file, the files under the folder, or those that the glob matches, by name; no hidden file and no run."""
+def list_files(location: str, whole_runs_hidden: bool = False) -> list[DataFile]:
+    """The file, those under the folder, or those that the glob matches, by name. None is hidden, or a run's."""
     if storage.exists(location) and not storage.is_folder(location):
         info = storage.stat(location)
         return [DataFile(location, info.size, info.modified_ns, storage.name(location))]
@@ -49,8 +49,13 @@ def list_files(location: str) -> list[DataFile]:
     files = [
         DataFile(file.location, file.size, file.modified_ns, file.location[start:]) for file in storage.list_files(root)
     ]
-    runs = tuple(file.name.removesuffix(RUN_MARK) for file in files if file.name.endswith(f"/{RUN_MARK}"))
-    files = [file for file in files if not file.name.startswith(runs)]
+    runs = {file.name.removesuffix(RUN_MARK) for file in files if storage.name(file.name) == RUN_MARK}
+
+    def of_a_run(name: str) -> bool:
+        starts = [0, *(slash.end() for slash in re.finditer("/", name))]
+        return any(name[:at] in runs and (at if whole_runs_hidden else _RUN_ENTRY.fullmatch(name, at)) for at in starts)
+
+    files = [file for file in files if not (runs and of_a_run(file.name))]
     return [file for file in files if not is_litter(file.name) and _matches(file.name.split("/"), pattern)]
 
 
@@ -71,27 +76,3 @@ def nothing_at(location: str, suffixes: tuple[str, ...]) -> InputError:
     return InputError(
         f"{location} {'holds no' if storage.is_folder(location) else 'is no'} {' or '.join(suffixes)} file"
     )
-
-
-def _content_hash(file: DataFile, whole: bool) -> str:
-    if whole or file.size <= _SAMPLES * _SAMPLE_BYTES:
-        reads = [[(at, _READ_BYTES)] for at in range(0, file.size or 1, _READ_BYTES)]
-    else:
-        reads = [[((file.size - _SAMPLE_BYTES) * n // (_SAMPLES - 1), _SAMPLE_BYTES) for n in range(_SAMPLES)]]
-    digest = hashlib.sha256()
-    for ranges in reads:
-        for content in storage.read_ranges(file.location, ranges):
-            digest.update(content)
-    return digest.hexdigest()
-
-
-def fingerprint(files: Sequence[DataFile]) -> str:
-    """Of relative names, sizes and content."""
-    whole = sum(file.size for file in files) <= HASHED_WHOLE
-    with ThreadPoolExecutor(storage.REMOTE_THREADS) as pool:
-        hashes = list(pool.map(lambda file: _content_hash(file, whole), files))
-    return digest([(file.name, file.size, content) for file, content in zip(files, hashes, strict=True)])
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]

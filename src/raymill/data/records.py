@@ -13,7 +13,7 @@ from raymill.data.index import Indexer, Part
 from raymill.data.spans import Spans
 from raymill.errors import InputError, blame
 from raymill.formats import tfrecord
-from raymill.formats.tfrecord_index import record_bounds
+from raymill.formats.tfrecord_index import locate_records
 
 _KIND = (".tfrecord",)
 
@@ -33,6 +33,7 @@ def find_record_files(location: str) -> list[DataFile]:
 class Records:
     files: Sequence[DataFile]
     spans: Spans  # in the files, or in their unpacked copies
+    crcs: np.ndarray
 
     def __len__(self) -> int:
         return len(self.spans.file)
@@ -51,7 +52,7 @@ class Records:
         results: list[T | InputError] = []
         for record, framed in zip(ids.tolist(), self.spans.read(ids), strict=True):
             try:
-                results.append(decode(tfrecord.content_of(framed)))
+                results.append(decode(tfrecord.content_of(framed, self.crcs[record])))
             except InputError as error:
                 results.append(InputError(f"{self.where(record)}: {error}"))
         return results
@@ -65,17 +66,17 @@ class Records:
 
 
 def _locate(location: str, copy: str) -> Part:
-    if packed := tfrecord.is_gzip(location):
+    if packed := bool(tfrecord.compression(location)):
         with storage.open_output(copy) as file:
             tfrecord.write_records(file, tfrecord.read_records(location))
-    bounds = record_bounds(copy if packed else location)
+    bounds, crcs = locate_records(copy if packed else location)
     sizes = np.diff(bounds).astype(np.int32)
-    return Part({"offset": bounds[:-1], "size": sizes, "unpacked": np.full(len(sizes), packed)})
+    return Part({"offset": bounds[:-1], "size": sizes, "crc": crcs, "unpacked": np.full(len(sizes), packed)})
 
 
 def record_files(indexer: Indexer, key: str, location: str) -> list[DataFile]:
     """The TFRecord files at the location that config key `key` names."""
-    with blame(key, OSError):
+    with blame(key, PermissionError):
         find_record_files(location)  # for its message
     files = indexer.find(key, location, ("",))
     with blame(key):
@@ -83,8 +84,8 @@ def record_files(indexer: Indexer, key: str, location: str) -> list[DataFile]:
 
 
 def index_records(indexer: Indexer, files: Sequence[DataFile]) -> Records:
-    """Gzipped files are unpacked into the cache."""
+    """Compressed files are unpacked into the cache."""
     index = indexer.scan(files, "tfrecord", lambda: [partial(_locate, file.location) for file in files])
     unpacked = set(np.unique(index["part"][index["unpacked"].astype(bool)]).tolist())
     locations = [index.written[number] if number in unpacked else file.location for number, file in enumerate(files)]
-    return Records(files, Spans(locations, index["part"], index["offset"], index["size"]))
+    return Records(files, Spans(locations, index["part"], index["offset"], index["size"]), index["crc"])

@@ -1,5 +1,6 @@
 """A byte range in some file for each example."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -36,6 +37,7 @@ class Spans:
     file: np.ndarray  # into `locations`
     offset: np.ndarray
     size: np.ndarray
+    crc: np.ndarray | None = None  # zlib's, of each range; with it, a file that changes during a run is noticed
 
     def read(self, ids: np.ndarray) -> list[bytes]:
         contents = [b""] * len(ids)
@@ -46,4 +48,12 @@ class Spans:
             found = read_ranges(self.locations[files[slots[0]]], self.offset[chosen], self.size[chosen])
             for slot, content in zip(slots.tolist(), found, strict=True):
                 contents[slot] = content
+        for row, content in zip(ids.tolist(), contents, strict=True):
+            if self.crc is not None and zlib.crc32(content) != self.crc[row]:
+                where = f"{self.locations[self.file[row]]}: the row at byte {self.offset[row]:,}"
+                raise InputError(f"{where} has changed since it was indexed")
         return contents
+
+    def subset(self, ids: np.ndarray) -> "Spans":
+        crc = None if self.crc is None else self.crc[ids]
+        return Spans(self.locations, self.file[ids], self.offset[ids], self.size[ids], crc)

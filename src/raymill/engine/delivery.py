@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raymill import storage
+from raymill import folders, storage
 from raymill.engine import hardware, ownership, run_folder
 from raymill.engine.checkpoints import Checkpoint
 from raymill.engine.evaluation import Evaluation
@@ -62,7 +62,7 @@ def deliver(
     ownership.check_still_owned(folder.location, job.owner)
     if learner.sharded:
         model = model_of(job.recipe, storage.local_folder(job.corpus.assets), Checkpoint.of(folder.checkpoints, step))
-    with storage.open_folder(folder.model) as staging:
+    with folders.writing(folder.model) as staging:
         saved = job.recipe.save(model.eval(), staging) or {}
     summary = facts | {
         "recipe": job.config.recipe,
@@ -94,6 +94,7 @@ def deliver(
             "peak_gpu_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
         },
         "data_fingerprint": job.fingerprint,
+        "validation_fingerprint": job.pins.get("validation_fingerprint"),
         "samples": final.samples,
         "previews": progress.previews,
     }

@@ -32,10 +32,15 @@ class Evaluation:
     seconds: float = 0.0
 
 
-def periodic_subset(examples: Examples, trained_tokens: float, stopping_early: bool) -> Examples:
-    """The fixed examples that are evaluated after each `trained_tokens` of training."""
+def periodic_count(examples: Examples, trained_tokens: float, stopping_early: bool) -> int:
+    """How many examples are evaluated after each `trained_tokens` of training."""
     affordable = int(trained_tokens * _TOKENS_PER_TRAINED_TOKEN / max(1.0, float(examples.lengths.mean())))
-    return examples.sample(max(_FEWEST_TO_STOP_BY if stopping_early else _FEWEST_EXAMPLES, affordable))
+    return max(_FEWEST_TO_STOP_BY if stopping_early else _FEWEST_EXAMPLES, affordable)
+
+
+def try_evaluating(runner: Runner, examples: Examples, scoring: Scoring | None) -> None:
+    """Before the first step, on one example: what would otherwise first run after the last."""
+    evaluate(runner, examples.subset(examples.lengths.argmin(keepdims=True)), 1, scoring)
 
 
 def _together(runner: Runner, work: Callable[[], Any]) -> list[Any]:

@@ -11,7 +11,7 @@ import torch
 
 from raymill.errors import InputError
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # About what a worker and its readers take before they hold a model.
 _WORKER_BYTES = 1 << 30
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -42,7 +42,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
         return torch.float32 if device.type == "cpu" else torch.bfloat16 if has_bf16 else torch.float16
     if precision == "bf16" and not has_bf16:
         raise InputError(f"train.precision is bf16, which the {describe(device)} lacks; use fp16")
-    return _DTYPES[precision]
+    return DTYPES[precision]
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:

@@ -1,7 +1,7 @@
 """What an engine hands to the loop, and what it hears back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,7 @@ class Job:
     skipped_records: int = 0
     owner: str = ""  # the token of the process that holds the run folder
     rungs: Rungs | None = None  # in a sweep
+    pins: dict[str, Any] = field(default_factory=dict)  # what each checkpoint notes besides the fingerprint
 
     @property
     def config(self) -> Config:

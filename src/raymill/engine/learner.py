@@ -1,6 +1,7 @@
 """A model with its optimizer, on one worker: one training step, wherever the other workers are."""
 
 import random
+import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from raymill import folders
 from raymill.data.examples import Arrays
 from raymill.data.loading import Step
 from raymill.engine import graphs, hardware, sharding
@@ -63,6 +65,8 @@ class Runner:
             sharding.shard(self.model, recipe.blocks(self.model), team)
         else:
             self.model.to(team.device)
+        with self.evaluating():
+            self.notice = recipe.verify(self.model)
 
     def forward(self, arrays: Arrays) -> Sums:
         with hardware.autocast(self.team.device, self.dtype):
@@ -121,6 +125,15 @@ class Learner(Runner):
     def state(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds."""
         return self._state
+
+    def try_saving(self, assets: Path) -> None:
+        with tempfile.TemporaryDirectory(prefix="raymill-") as folder, folders.full_disk_as_os_error(folder):
+            self.recipe.try_saving(self.model, assets, Path(folder))
+
+    @torch.no_grad()
+    def round_weights(self, dtype: torch.dtype) -> None:
+        for weight in map(sharding.local, self.weights.values() if dtype != torch.float32 else ()):
+            weight.copy_(weight.to(dtype))
 
     def start_compiling(self) -> None:
         self.compiles = True

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from raymill import storage
 from raymill.data.loading import Loaded, Loader, Step, Stream
-from raymill.engine import compiling, delivery, memory, ownership
+from raymill.engine import compiling, delivery, hardware, memory, ownership
 from raymill.engine.checkpoints import METRICS, STATE, Checkpoint
-from raymill.engine.evaluation import Evaluation, at_rung, evaluate, periodic_subset
+from raymill.engine.evaluation import Evaluation, at_rung, evaluate, periodic_count, try_evaluating
 from raymill.engine.job import Host, Job
 from raymill.engine.learner import Learner
 from raymill.engine.metrics import MetricsLog
@@ -52,8 +52,9 @@ class _Loop:
         self.learner = Learner(job.recipe, assets, self.team)
         self.scoring = job.recipe.scoring(assets)
         self.saver = Saver(job, self.learner)
-        self.micro_batch_size = memory.micro_batch_size(self.learner, job.corpus.train)
+        self._say(self.learner.notice)
         self.progress, self.log = self._resume()
+        self.micro_batch_size = self._choose_micro_batch_size()
         self.began_at = self.progress.step
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
         self.unlogged: list[tuple[dict[str, float], Tensor]] = []
@@ -62,9 +63,37 @@ class _Loop:
         self.pruned: Evaluation | None = None  # the evaluation at the rung that this trial did not pass
         self.eval_every = self.settings.eval_every or job.recipe.eval_every or job.plan.steps_per_epoch
         tokens_per_step = job.corpus.train.lengths.sum() / job.plan.rows_per_epoch * self.settings.batch_size
-        self.periodic = job.corpus.val and periodic_subset(
-            job.corpus.val, self.eval_every * tokens_per_step, bool(self.settings.patience)
+        self.periodic = None
+        if val := job.corpus.val:
+            # Kept with the run, so that its curve stays over one set of examples.
+            self.progress.eval_examples = self.progress.eval_examples or periodic_count(
+                val, self.eval_every * tokens_per_step, bool(self.settings.patience)
+            )
+            self.periodic = val.sample(self.progress.eval_examples)
+            try_evaluating(self.learner, val, self.scoring)
+        if self.team.leads:
+            self.learner.try_saving(assets)
+
+    def _say(self, notice: str | None) -> None:
+        if notice and self.team.leads:
+            self.host.report(Report(self.job.steps, notices=[notice]))
+
+    def _choose_micro_batch_size(self) -> int:
+        """An automatic choice is kept with the run: it goes by free memory, and decides dropout's masks."""
+        progress, train = self.progress, self.settings
+        card = hardware.describe(self.team.device) if self.team.device.type == "cuda" else "cpu"
+        setting = repr(
+            (card, self.team.size, self.learner.sharded, train.gradient_checkpointing, train.micro_batch_size)
         )
+        if any(self.team.gather(progress.micro_batch_setting != setting)) or not progress.micro_batch_size:
+            progress.micro_batch_size = memory.micro_batch_size(self.learner, self.job.corpus.train)
+            progress.micro_batch_setting = setting
+        return progress.micro_batch_size
+
+    def _columns(self, result: Evaluation, prefix: str) -> dict[str, float]:
+        """Figures over other examples than the curve's get columns of their own."""
+        on_curve = result.metrics["val_examples"] == len(self.periodic or ())
+        return {name if on_curve else prefix + name: value for name, value in result.metrics.items()}
 
     def train(self) -> None:
         job, team, progress = self.job, self.team, self.progress
@@ -133,8 +162,9 @@ class _Loop:
     def _after_step(self, log_due: bool, save_due: bool) -> None:
         step, settings = self.progress.step, self.settings
         last, epoch_ended = step == self.job.steps, step % self.job.plan.steps_per_epoch == 0
-        # The end gets the full evaluation. Only early stopping needs the comparable one there too.
-        eval_due = self.periodic is not None and (bool(settings.patience) if last else step % self.eval_every == 0)
+        # The end gets the full evaluation, which serves the curve too if the examples are the same.
+        needed_at_end = bool(settings.patience) or self.periodic is not self.job.corpus.val
+        eval_due = self.periodic is not None and (needed_at_end if last else step % self.eval_every == 0)
         save_due |= last or (step % settings.checkpoint_every == 0 if settings.checkpoint_every else epoch_ended)
         if not (log_due or eval_due or save_due or epoch_ended or step in self.rungs):
             return
@@ -163,6 +193,11 @@ class _Loop:
             row |= {"train_loss": loss, "grad_norm": norm}
             progress.skipped_steps += int(skipped)
             progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
+            if skipped and str(progress.skipped_steps).rstrip("0") == "1":
+                self._say(
+                    f"WARNING: step {row['step']} was skipped, as its loss or gradient is not finite "
+                    f"({progress.skipped_steps:,} so far)"
+                )
             if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
                 self._publish(rows[:done])
                 raise Diverged(
@@ -195,7 +230,7 @@ class _Loop:
         result, passed = at_rung(self.job, self.learner, self.micro_batch_size, self.scoring, share)
         self.progress.eval_seconds += result.seconds
         self.pruned = None if passed else result
-        return result.metrics
+        return self._columns(result, "rung_")
 
     def _out_of_patience(self) -> bool:
         return self.progress.evaluations_without_gain >= (self.settings.patience or float("inf"))
@@ -258,23 +293,31 @@ class _Loop:
     def finish(self) -> dict[str, Any] | None:
         job, progress = self.job, self.progress
         self.learner.drop_graphs()
+        self._save()
+        if 2 * progress.skipped_steps > progress.step:
+            self._settle()
+            raise Diverged(
+                f"{progress.skipped_steps:,} of {progress.step:,} steps were skipped, as their loss or gradient was "
+                "not finite. Lower train.lr, or check the data"
+            )
         delivered = (self.settings.patience and not self.pruned and progress.best_step) or progress.step
         if delivered != progress.step or self.learner.sharded:
             self._settle()  # the weights are about to be read back
         if delivered != progress.step:
             delivery.load_weights(self.learner.model, Checkpoint.of(self.folder.checkpoints, delivered))
+        self.learner.round_weights(job.recipe.saved_dtype(self.learner.model))
         final = self.pruned or Evaluation({"val_examples": 0})
         if job.corpus.val and not self.pruned:
             final = evaluate(self.learner, job.corpus.val, self.micro_batch_size, self.scoring)
             progress.eval_seconds += final.seconds
             if delivered == progress.step and self.team.leads:
-                self.log.amend_last(final.metrics)
-                self.host.report(Report(job.steps, [{"step": progress.step, **final.metrics}]))
+                self.log.amend_last(columns := self._columns(final, "final_"))
+                self.host.report(Report(job.steps, [{"step": progress.step, **columns}]))
         self._settle()
         if not self.team.leads:
             return None
         if self.settings.compile and not self.learner.speed_ups()["compiled"] and self.began_at < progress.step:
-            self.host.report(Report(job.steps, notices=["train.compile: this model or its batches cannot be compiled"]))
+            self._say("train.compile: this model or its batches cannot be compiled")
         facts: dict[str, Any] = {"status": "stopped_early" if progress.step < job.steps else "finished"}
         facts |= {"status": "pruned", "rung": self.rungs[progress.step]} if self.pruned else {}
         facts["engine"] = self.host.engine

@@ -77,7 +77,7 @@ def explained(config: Config) -> Iterator[None]:
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
             raise
         train = config.train
-        remedies = ["lower train.micro_batch_size, which does not change the result"] * (train.micro_batch_size != 1)
+        remedies = ["lower train.micro_batch_size, which leaves the batch as it is"] * (train.micro_batch_size != 1)
         remedies += ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
         remedies += ["use scale.strategy=fsdp on several GPUs"] * (config.scale.strategy != "fsdp")
         remedies += ["choose shorter rows or a smaller model"]

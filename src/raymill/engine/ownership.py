@@ -13,8 +13,8 @@ from raymill import storage
 from raymill.data.files import RUN_MARK
 from raymill.errors import InputError, RaymillError, blame
 
-_LOCK = ".lock"
-_BEAT_SECONDS = 3.0
+_LOCK, _CLAIMS = ".lock", ".raymill-claims"
+_BEAT_SECONDS, _WATCHED_BEATS = 3.0, 4
 
 
 def _read(folder: str) -> str:
@@ -42,33 +42,55 @@ def _locked(folder: str, token: str) -> Iterator[None]:
         lock.release()
 
 
+def _rival_claims(folder: str, token: str) -> dict[str, int]:
+    files = storage.list_files(storage.join(folder, _CLAIMS))
+    return {name: file.size for file in files if (name := storage.name(file.location)) != token}
+
+
+def _outlast_rivals(folder: str, token: str) -> None:
+    """Returns once no other claim is alive. Of two that come together, the higher token gives way."""
+    first = now = _rival_claims(folder, token)
+    alive: list[str] = []
+    for _ in range(_WATCHED_BEATS * 2):
+        if not now or min(alive, default=token) < token:
+            break
+        time.sleep(_BEAT_SECONDS / 2)
+        now = _rival_claims(folder, token)
+        alive = [name for name, size in now.items() if first.get(name) != size]
+    if alive:
+        raise _busy(folder)
+    for name in now:  # of processes that were killed
+        storage.delete(storage.join(folder, _CLAIMS, name))
+
+
 @contextmanager
 def _leased(folder: str, token: str) -> Iterator[None]:
-    """Object stores have no locks. The owner keeps rewriting its file, and a newcomer waits to see whether it does."""
-    owner, done = storage.join(folder, RUN_MARK), threading.Event()
-    with blame(f"output: cannot write {folder}", OSError):
-        before = _read(folder)
-        for _ in range(8 if before else 0):
-            time.sleep(_BEAT_SECONDS / 2)
-            if _read(folder) not in (before, ""):
-                raise _busy(folder)
-        storage.write_bytes(owner, token.encode())
+    """Object stores have no locks. Each process writes a claim and then lists them, so of two, one sees the other.
+
+    A claim changes its size at each beat, which shows in a listing that its process is alive.
+    """
+    claim, done = storage.join(folder, _CLAIMS, token), threading.Event()
 
     def beat() -> None:
+        beats = 0
         while not done.wait(_BEAT_SECONDS):
-            with suppress(OSError, InputError):
-                if _read(folder).startswith(token):
-                    storage.write_bytes(owner, f"{token} {time.time()}".encode())
+            beats += 1
+            with suppress(OSError):
+                storage.write_bytes(claim, b"." * (beats % 100))
 
+    with blame(f"output: cannot write {folder}", PermissionError):
+        storage.write_bytes(claim, b"")
     heart = threading.Thread(target=beat, daemon=True)
     heart.start()
     try:
+        _outlast_rivals(folder, token)
+        storage.write_bytes(storage.join(folder, RUN_MARK), token.encode())
         yield
     finally:
         done.set()
         heart.join()
-        if _read(folder).startswith(token):
-            storage.write_bytes(owner, b"")
+        with suppress(OSError):  # a claim that stays only delays the next process
+            storage.delete(claim)
 
 
 @contextmanager
@@ -80,8 +102,11 @@ def own(folder: str) -> Iterator[str]:
 
 
 def check_visible(folder: str, token: str) -> None:
-    if not _read(folder).startswith(token):
-        raise InputError(f"output: a worker's node does not see {folder}; use storage that all nodes share, or a URI")
+    for wait in (0, 0.5, 3):  # NFS may answer from its cache for a few seconds
+        time.sleep(wait)
+        if _read(folder).startswith(token):
+            return
+    raise InputError(f"output: a worker's node does not see {folder}; use storage that all nodes share, or a URI")
 
 
 def check_still_owned(folder: str, token: str) -> None:

@@ -19,6 +19,9 @@ class Progress:
     best_step: int | None = None  # of the checkpoint with the lowest validation loss
     best_loss: float | None = None
     evaluations_without_gain: int = 0
+    eval_examples: int | None = None  # of each periodic evaluation
+    micro_batch_size: int | None = None  # as it was chosen automatically
+    micro_batch_setting: str = ""  # the hardware and the keys for which it was chosen
     previews: list[dict[str, Any]] = field(default_factory=list)
 
     def is_best(self, loss: float) -> bool:

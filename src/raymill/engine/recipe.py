@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from raymill.config import Config
 from raymill.data.examples import Arrays, Corpus, Examples
-from raymill.data.files import fingerprint, list_files
+from raymill.data.files import list_files
+from raymill.data.fingerprints import sampled_fingerprint
 from raymill.data.index import Indexer
 from raymill.errors import InputError
 from raymill.ops.segments import Bounds, Grid, Layout, Segments
@@ -101,6 +102,7 @@ class Recipe[C: Config, M: nn.Module](ABC):
         # A folder that `save` wrote, or whatever else `model.init_from` names. `index` takes the assets from it and
         # `build` the weights. It is also how a finished model is opened for `eval`, `generate` and `export`.
         self.start = start
+        self.keeps_precision = False  # `save` is only opening a checkpoint, and must not round its weights
 
     @abstractmethod
     def index(self, indexer: Indexer) -> Corpus:
@@ -123,9 +125,21 @@ class Recipe[C: Config, M: nn.Module](ABC):
     def save(self, model: M, folder: Path) -> dict[str, Any] | None:
         """Writes `model/`, assets included. What it returns goes into the summary."""
 
+    def try_saving(self, model: M, assets: Path, folder: Path) -> None:
+        """Before the first step, fails as `save` would after the last. It must leave `model` as it is."""
+        self.save(self.build(assets, torch.float32).eval(), folder)
+
+    def verify(self, model: M) -> str | None:
+        """Checks the model on its device before it is used. Raises `InputError`, or may return a line for the user."""
+        return None
+
+    def saved_dtype(self, model: M) -> torch.dtype:
+        """The type to which `save` rounds the trained weights. The final evaluation is of the rounded ones."""
+        return torch.float32
+
     def origin(self, assets: str) -> object:
         """What must stay the same for a run to resume, besides its data. A checkpoint holds no frozen weights."""
-        return self.start and fingerprint(list_files(self.start))
+        return self.start and sampled_fingerprint(list_files(self.start))
 
     def blocks(self, model: M) -> list[nn.Module]:
         """The repeated layers: the units of gradient checkpointing and of FSDP."""

@@ -5,16 +5,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raymill import storage
+from raymill import folders, storage
 from raymill.config import Config
 from raymill.config.loading import flatten, to_yaml
+from raymill.data.files import list_files
+from raymill.data.fingerprints import content_hashes, digest
 from raymill.engine.checkpoints import Checkpoint, Damaged
-from raymill.errors import InputError
+from raymill.errors import InputError, blame
 
 FORMAT = 1
 COMPLETE = ("finished", "stopped_early")
 FINISHED = (*COMPLETE, "pruned")  # these have a model
-# Keys that change how or where the work is done, and not its result.
+# Keys that change how or where the work is done. Some change which dropout masks are drawn, and none what is learnt.
 _FREE = (
     *("output", "scale.", "generate.", "export.", "log.", "data.cache"),
     *("train.micro_batch_size", "train.gradient_checkpointing", "train.compile", "train.cuda_graphs"),
@@ -28,6 +30,11 @@ _NEW_RUN = "Choose another `output`; `model.init_from={}` starts it from these w
 
 def changes_nothing(key: str) -> bool:
     return key in _FREE or f"{key.partition('.')[0]}." in _FREE
+
+
+def asset_hashes(folder: str) -> dict[str, str]:
+    files = list_files(folder)
+    return dict(zip((file.name for file in files), content_hashes(files), strict=True))
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,15 @@ class RunFolder:
         return self / ".raymill-start"
 
     @property
+    def start_pin(self) -> str:
+        """Where the weights that `model.init_from` names lay when the run began, and their fingerprint."""
+        return self / ".raymill-start.json"
+
+    @property
+    def data_files(self) -> str:
+        return self / "data_files.json"
+
+    @property
     def cache(self) -> str:
         return self / "cache"
 
@@ -90,12 +106,16 @@ class RunFolder:
                 "output: a relative path lies in the job's copy of the working directory, which Ray deletes; "
                 "give an absolute path that all nodes share, or a URI"
             )
-        if storage.exists(self.location) and not storage.is_folder(self.location):
+        with blame("output", PermissionError):
+            is_file = storage.exists(self.location) and not storage.is_folder(self.location)
+            names = set() if is_file else set(storage.list_names(self.location))
+        if is_file:
             raise InputError(f"output: {self.location} is a file")
-        names = set(storage.list_names(self.location))
         taken = names & {"config.yaml", "metrics.csv", "summary.json", "model", "checkpoints", "report.html"}
         taken |= names & (
-            {"trials", "trials.csv", "rungs", "best.yaml"} if sweep else {"profile.json", "trackers.json"}
+            {"trials", "trials.csv", "rungs", "best.yaml"}
+            if sweep
+            else {"profile.json", "trackers.json", "data_files.json"}
         )
         if taken and not ("summary.json" in names and "raymill" in self.read_summary().get("versions", {})):
             raise InputError(f"output: {self.location} holds {min(taken)} but is no raymill run; choose another folder")
@@ -129,6 +149,24 @@ class RunFolder:
     def data_fingerprint(self) -> str:
         return str(self.read_summary().get("data_fingerprint") or (self.newest_state() or {}).get("fingerprint"))
 
+    def validation_fingerprint(self) -> str | None:
+        key = "validation_fingerprint"
+        return self.read_summary().get(key) or (self.newest_state() or {}).get(key)
+
+    def forget_start(self) -> None:
+        for location in (self.start, self.start_pin):
+            storage.delete(location)
+
+    def keep_model(self, step: int) -> None:
+        """Before a finished run goes on. Adapters and other runs may rest on its model."""
+        if folders.is_whole(self.model):
+            folders.copy(self.model, f"{self.model}-{step}", ours=False)
+
+    def damaged_asset(self, hashes: Mapping[str, str]) -> str | None:
+        now = asset_hashes(self.assets)
+        name = next((name for name in hashes if now.get(name) != hashes[name]), None)
+        return name and f"{storage.join(self.assets, name)} is {'damaged' if name in now else 'missing'}"
+
     def check_same_config(self, before: Mapping[str, Any], config: Config, may_lengthen: bool = True) -> None:
         train = config.train
         any_length = may_lengthen and train.schedule == "constant" and not 0 < train.warmup < 1
@@ -148,12 +186,18 @@ class RunFolder:
                 f"{self.location} holds another run: {'; '.join(changes)}. {_NEW_RUN.format(self.location)}"
             )
 
+    def check_same_origin(self, fingerprint: str, origin: object) -> None:
+        if fingerprint.split("-")[1] != digest(origin):
+            raise InputError(
+                f"{self.location} was trained from another model: what model.name or model.init_from names has "
+                "changed since. Put back the model that was there"
+            )
+
     def check_same_data(self, before: str, fingerprint: str) -> None:
-        """A fingerprint is the data's and the first model's, joined by a hyphen."""
         causes = (
             "on other data: files under data.path or data.val_path were added, removed, renamed or edited",
             "from another model: what model.name or model.init_from names has changed since it began",
         )
-        for cause, was, now in zip(causes, before.split("-"), fingerprint.split("-"), strict=True):
+        for cause, was, now in zip(causes, before.split("-"), fingerprint.split("-"), strict=False):
             if was != now:
                 raise InputError(f"{self.location} holds a run {cause}. {_NEW_RUN.format(self.location)}")

@@ -13,7 +13,7 @@ from raymill.engine.checkpoints import METRICS, STATE, Checkpoint
 from raymill.engine.job import Job
 from raymill.engine.learner import Learner
 from raymill.engine.run_folder import RunFolder
-from raymill.errors import RaymillError
+from raymill.errors import InputError, RaymillError
 
 
 class Saver:
@@ -28,7 +28,7 @@ class Saver:
         team, job = self._learner.team, self._job
         if team.leads or self._learner.sharded:
             state = {"progress": progress, "fingerprint": job.fingerprint, "config": job.config.model_dump(mode="json")}
-            others = {STATE: json.dumps(state, indent=2).encode(), METRICS: metrics} if team.leads else {}
+            others = {STATE: json.dumps(state | job.pins, indent=2).encode(), METRICS: metrics} if team.leads else {}
             pieces = checkpoints.snapshot(self._learner.state(), team.leads)
             self._writing = self._thread.submit(self._write, progress["step"], pieces, others, progress["best_step"])
 
@@ -39,7 +39,8 @@ class Saver:
             checkpoint.write(pieces, others, team.rank, team.size if self._learner.sharded else 1)
         except OSError as error:
             if not self._learner.sharded:
-                checkpoint.delete()
+                with suppress(OSError):  # without its manifest it is ignored anyway
+                    checkpoint.delete()
             raise RaymillError(
                 f"cannot write {checkpoint.location}: {error.strerror or error}. "
                 "Earlier checkpoints are whole, and the same command resumes from the latest"
@@ -48,7 +49,7 @@ class Saver:
             self.prune(best)
 
     def prune(self, best: int | None) -> None:
-        with suppress(OSError):  # the next checkpoint tries again
+        with suppress(OSError, InputError):  # the next checkpoint tries again
             checkpoints.prune(self._folder.checkpoints, self._job.config.train.keep_checkpoints, best)
 
     def check(self) -> None:

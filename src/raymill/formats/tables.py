@@ -3,9 +3,9 @@
 import codecs
 import io
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -18,6 +18,7 @@ LINES = (".jsonl", ".ndjson")
 SUFFIXES = (*LINES, ".parquet")
 MAX_RECORD_BYTES = 64 << 20
 SLICE_BYTES = 16 << 20
+_UNNUMBERED = re.compile(r"\0([^\0]+)\0(\d+)\0(\d+)\0")
 
 # A record, or why it cannot be read.
 type Record = dict[str, Any] | InputError
@@ -51,7 +52,8 @@ class _Lines(Slice):
             number = 0
             while at < self.stop and (line := file.readline(MAX_RECORD_BYTES + 1)):
                 if len(line) > MAX_RECORD_BYTES:
-                    raise InputError(f"{self.where(number)}: a line may have {MAX_RECORD_BYTES:,} bytes")
+                    (where,) = number_lines([self.where(number - (at < self.start))])
+                    raise InputError(f"{where}: a line may have {MAX_RECORD_BYTES:,} bytes")
                 if at >= self.start:
                     # Files joined with `cat` have a BOM in the middle too.
                     if content := line.removeprefix(codecs.BOM_UTF8).strip():
@@ -59,16 +61,23 @@ class _Lines(Slice):
                     number += 1
                 at += len(line)
 
-    @cached_property
-    def _lines_before(self) -> int:
-        if not self.start:
-            return 0
-        starts = range(0, self.start - 1, SLICE_BYTES)
-        ranges = ([(at, min(SLICE_BYTES, self.start - 1 - at))] for at in starts)
-        return 1 + sum(storage.read_ranges(self.location, span)[0].count(b"\n") for span in ranges)
-
     def where(self, number: int) -> str:
-        return f"{self.location}: line {self._lines_before + number + 1}"
+        """Counting the lines before each slice would take quadratic time, so `number_lines` does it for all at once."""
+        return f"{self.location}: line " + (
+            f"\0{self.location}\0{self.start}\0{number}\0" if self.start else f"{number + 1}"
+        )
+
+
+def number_lines(messages: Sequence[str]) -> list[str]:
+    """Puts the line numbers into messages that have a `Slice.where` in them, reading each file once at most."""
+    before: dict[tuple[str, int], int] = {}
+    reached: dict[str, tuple[int, int]] = {}
+    for location, start in sorted({(at[1], int(at[2])) for text in messages for at in _UNNUMBERED.finditer(text)}):
+        counted, lines = reached.get(location, (0, 1))
+        for at in range(counted, start - 1, SLICE_BYTES):
+            lines += storage.read_ranges(location, [(at, min(SLICE_BYTES, start - 1 - at))])[0].count(b"\n")
+        reached[location], before[location, start] = (start - 1, lines), lines
+    return [_UNNUMBERED.sub(lambda at: str(before[at[1], int(at[2])] + int(at[3]) + 1), text) for text in messages]
 
 
 def _as_record(value: Any) -> Record:
@@ -98,7 +107,8 @@ class _RowGroups(Slice):
             file = pq.ParquetFile(raw, page_checksum_verification=True)
             present = [column for column in dict.fromkeys(columns) if column in file.schema_arrow.names]
             batches = file.iter_batches(1024, self.groups, present or file.schema_arrow.names[:1])
-            yield from enumerate(record for batch in batches for record in batch.to_pylist())
+            others = dict.fromkeys(file.schema_arrow.names)  # not read, but a message may list them
+            yield from enumerate(others | record for batch in batches for record in batch.to_pylist())
 
     def where(self, number: int) -> str:
         return f"{self.location}: row {self.first_row + number + 1}"
@@ -128,9 +138,13 @@ def slices(location: str, size: int) -> list[Slice]:
     return [_Lines(location, start, min(start + SLICE_BYTES, size)) for start in range(0, size, SLICE_BYTES)]
 
 
+def keys_of(record: dict[str, Any]) -> str:
+    return f"its keys are {', '.join(map(repr, record)):.200}" if record else "it is empty"
+
+
 def text_field(record: dict[str, Any], column: str) -> str:
     if column not in record:
-        raise InputError(f"has no `{column}`")
+        raise InputError(f"has no `{column}`; {keys_of(record)}")
     value = record[column]
     if not isinstance(value, str):
         raise InputError(f"`{column}` is null" if value is None else f"`{column}` should be text, not {value!r:.40}")

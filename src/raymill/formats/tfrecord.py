@@ -1,4 +1,4 @@
-"""TFRecord framing: each record is a length, its CRC, the content and its CRC. A file may be gzipped as a whole."""
+"""TFRecord framing: each record is a length, its CRC, the content and its CRC. A file may be compressed as a whole."""
 
 import gzip
 import re
@@ -21,8 +21,8 @@ _FOOTER = struct.Struct("<I")
 _HEAD, _FOOT = HEADER.size, _FOOTER.size
 # A local chunk stays in the processor's cache while it is checked and parsed.
 _CHUNK, _REMOTE_CHUNK = 128 << 10, 16 << 20
-# x.tfrecord(s), x.tfrec, x.record, and TensorFlow's x.tfrecord-00000-of-00010; each may end in .gz
-_NAME = re.compile(r"([._]tfrec(ords?)?(-\d+)?|\.records?|-\d+-of-\d+)(\.gz(ip)?)?$", re.IGNORECASE)
+# x.tfrecord(s), x.tfrec, x.record, and TensorFlow's x.tfrecord-00000-of-00010; each may be compressed
+_NAME = re.compile(r"([._]tfrec(ords?)?(-\d+)?|\.records?|-\d+-of-\d+)(\.(gz|gzip|zz|zlib))?$", re.IGNORECASE)
 
 
 def has_record_name(name: str) -> bool:
@@ -68,21 +68,21 @@ def _content(chunk: memoryview, at: int, stop: int) -> memoryview:
     return content
 
 
-def content_of(record: bytes) -> memoryview:
-    """The content of one record that was read by an index, with both CRCs checked."""
-    if record_size(record, 0) != len(record):
+def content_of(record: bytes, crc: int) -> memoryview:
+    """The content of one record that was read by an index, with both CRCs checked. `crc` is the one it had then."""
+    if record_size(record, 0) != len(record) or _FOOTER.unpack_from(record, len(record) - _FOOT)[0] != crc:
         raise InputError("has changed since the file was indexed")
     return _content(memoryview(record), 0, len(record))
 
 
-def is_gzip(location: str) -> bool:
+def compression(location: str) -> str | None:
     start = storage.read_ranges(location, [(0, HEADER.size)])[0]
     # The length of a plain file's first record can look like gzip's mark.
     if len(start) == HEADER.size and HEADER.unpack(start)[1] == length_crc(HEADER.unpack(start)[0]):
-        return False
+        return None
     if start.startswith((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")):
-        raise InputError(f"{location}: record 1: looks compressed with ZLIB; only plain and GZIP files are read")
-    return start.startswith(b"\x1f\x8b")
+        return "zlib"
+    return "gzip" if start.startswith(b"\x1f\x8b") else None
 
 
 def _split(file: Any, left: int, chunk_size: int) -> Iterator[memoryview]:
@@ -105,12 +105,13 @@ def _split(file: Any, left: int, chunk_size: int) -> Iterator[memoryview]:
 
 def read_records(location: str, start: int = 0, stop: int | None = None, first: int = 1) -> Generator[memoryview]:
     """The content of each record, with both CRCs checked. In a plain file, record `first` may be sought at `start`."""
-    packed = not start and is_gzip(location)
+    packed = None if start else compression(location)
     with ExitStack() as stack:
         file = stack.enter_context(storage.open_input(location))
         file.seek(start)
         left = 1 << 62 if packed else (file.size() if stop is None else stop) - start
-        source = stack.enter_context(gzip.GzipFile(fileobj=file, mode="rb")) if packed else file
+        source = stack.enter_context(gzip.GzipFile(fileobj=file, mode="rb")) if packed == "gzip" else file
+        source = pa.CompressedInputStream(file, "gzip") if packed == "zlib" else source  # this codec reads both
         try:
             for content in _split(source, left, _REMOTE_CHUNK if storage.is_remote(location) else _CHUNK):
                 yield content
@@ -118,5 +119,5 @@ def read_records(location: str, start: int = 0, stop: int | None = None, first: 
         except InputError as error:
             raise InputError(f"{location}: record {first}: {error}") from error
         except (OSError, EOFError, zlib.error) as error:
-            cause = "the gzip stream is truncated or damaged" if packed else "cannot be read"
+            cause = f"the {packed} stream is truncated or damaged" if packed else "cannot be read"
             raise InputError(f"{location}: record {first} or later: {cause}: {error}") from error

@@ -55,9 +55,14 @@ def _sweep_figures(sweep: SweepFolder, space: Mapping[str, Any]) -> Iterator[Fig
     logs = [(trial, _columns(trial.folder)) for trial in sorted(furthest[:_MOST_TRIAL_CURVES], key=lambda t: t.number)]
     for name in (sweep.metric, "train_loss"):
         traces = [
-            curve(f"trial {trial.number}", log["step"], log[name], line={"width": 4 if trial is sweep.best else 1})
+            curve(
+                f"trial {trial.number}",
+                log["step"],
+                log[f"rung_{name}" if f"rung_{name}" in log else name],
+                line={"width": 4 if trial is sweep.best else 1},
+            )
             for trial, log in logs
-            if name in log
+            if log.keys() & {name, f"rung_{name}"}
         ]
         yield figure(name, traces)
     for key, span in space.items():

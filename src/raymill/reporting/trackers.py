@@ -1,5 +1,6 @@
 """The rows of metrics.csv, sent on to TensorBoard, Weights & Biases or MLflow."""
 
+import csv
 import math
 import os
 import tempfile
@@ -14,9 +15,11 @@ from raymill import storage
 from raymill.config import Config
 from raymill.config.loading import flatten
 from raymill.engine.report import Report
+from raymill.engine.run_folder import RunFolder
 from raymill.errors import blame, needs_extra
 
-type Send = Callable[[Sequence[tuple[int, dict[str, float]]]], None]
+type Rows = Sequence[tuple[int, dict[str, float]]]
+type Send = Callable[[Rows], None]
 _IDS = "trackers.json"
 _UPLOAD_SECONDS = 60
 
@@ -27,15 +30,39 @@ def _name(config: Config) -> str:
     return "/".join(parts[-3::2] if parts[-2] == "trials" else parts[-1:])
 
 
+def _once(send: Send, config: Config, reached: dict[str, int]) -> Send:
+    """For a tracker that cannot forget steps, and has each metric up to the step in `reached`.
+
+    It gets none of the steps that a resumed run does again, and from metrics.csv those that a kill kept from it.
+    """
+    location = RunFolder(config.output).metrics
+    logged = storage.read_bytes(location).decode() if storage.exists(location) else ""
+    earlier = [
+        (int(row.pop("step")), {name: float(cell) for name, cell in row.items() if cell and math.isfinite(float(cell))})
+        for row in csv.DictReader(logged[: logged.rfind("\n") + 1].splitlines())
+    ]
+
+    def send_new(rows: Rows) -> None:
+        new = []
+        for step, values in [*(row for row in earlier if row[0] < rows[0][0]), *rows]:
+            if values := {name: value for name, value in values.items() if step > reached.get(name, 0)}:
+                new.append((step, values))
+                reached.update(dict.fromkeys(values, step))
+        earlier.clear()
+        send(new)
+
+    return send_new
+
+
 @contextmanager
-def _tensorboard(config: Config, ids: dict[str, str]) -> Iterator[Send]:
+def _tensorboard(config: Config, ids: dict[str, Any]) -> Iterator[Send]:
     from torch.utils.tensorboard import SummaryWriter
 
     target, remote = storage.join(config.output, "tensorboard"), storage.is_remote(config.output)
     writer, last, uploaded = None, 0, time.monotonic()
     with tempfile.TemporaryDirectory() as staging:
 
-        def send(rows: Sequence[tuple[int, dict[str, float]]]) -> None:
+        def send(rows: Rows) -> None:
             nonlocal writer, last, uploaded
             if writer is None or (rows[0][0] <= last and "train_loss" in rows[0][1]):
                 if writer:
@@ -61,7 +88,7 @@ def _tensorboard(config: Config, ids: dict[str, str]) -> Iterator[Send]:
 
 
 @contextmanager
-def _wandb(config: Config, ids: dict[str, str]) -> Iterator[Send]:
+def _wandb(config: Config, ids: dict[str, Any]) -> Iterator[Send]:
     import wandb
 
     folder = os.environ.get("WANDB_DIR") or (None if storage.is_remote(config.output) else config.output)
@@ -79,19 +106,35 @@ def _wandb(config: Config, ids: dict[str, str]) -> Iterator[Send]:
         # Its own step may never go back, and a resumed run's does.
         run.define_metric("*", step_metric="step")
 
-        def send(rows: Sequence[tuple[int, dict[str, float]]]) -> None:
+        def send(rows: Rows) -> None:
             for step, values in rows:
                 run.log({"step": step, **values})
+            if run.offline:  # with no server to ask after a resume
+                storage.write_json(storage.join(config.output, _IDS), ids)
 
-        yield send
+        reached = ids.setdefault("wandb_reached", {})
+        reached.update(dict.fromkeys(run.summary.keys(), int(run.summary.get("step", 0))))
+        yield _once(send, config, reached)
 
 
 @contextmanager
-def _mlflow(config: Config, ids: dict[str, str]) -> Iterator[Send]:
+def _mlflow(config: Config, ids: dict[str, Any]) -> Iterator[Send]:
+    import mlflow
     from mlflow import MlflowClient, MlflowException
     from mlflow.entities import Metric, Param
 
-    client = MlflowClient()
+    # The default store lies in the working folder, which may be another at a resume.
+    uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else ids.get("mlflow_store")
+    client, reached = MlflowClient(uri), dict[str, int]()
+    if not mlflow.is_tracking_uri_set():
+        ids["mlflow_store"] = client.tracking_uri
+    try:
+        found = client.get_run(ids["mlflow"]).data.to_proto().metrics if "mlflow" in ids else ()
+        reached = {metric.key: metric.step for metric in found}
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        del ids["mlflow"]  # it is another store, which gets the whole curve
     if "mlflow" not in ids:
         with suppress(MlflowException):  # it exists, or another trial has just made it
             client.create_experiment(config.log.project)
@@ -101,20 +144,21 @@ def _mlflow(config: Config, ids: dict[str, str]) -> Iterator[Send]:
         client.log_batch(ids["mlflow"], params=[Param(key, str(value)) for key, value in keys.items()])
     client.update_run(run := ids["mlflow"], "RUNNING")
 
-    def send(rows: Sequence[tuple[int, dict[str, float]]]) -> None:
+    def send(rows: Rows) -> None:
         now = int(time.time() * 1000)
         metrics = [Metric(name, value, now, step) for step, values in rows for name, value in values.items()]
-        client.log_batch(run, metrics, synchronous=False)
+        if metrics:
+            client.log_batch(run, metrics, synchronous=False)
 
     status = "KILLED"
     try:
-        yield send
+        yield _once(send, config, reached)
         status = "FINISHED"
     finally:
         client.set_terminated(run, status)  # this waits for what is still being sent
 
 
-_TRACKERS: dict[str, Callable[[Config, dict[str, str]], AbstractContextManager[Send]]] = {
+_TRACKERS: dict[str, Callable[[Config, dict[str, Any]], AbstractContextManager[Send]]] = {
     "tensorboard": _tensorboard,
     "wandb": _wandb,
     "mlflow": _mlflow,
@@ -130,7 +174,7 @@ def check_installed(config: Config) -> None:
 
 @contextmanager
 def tracked(config: Config, report: Callable[[Report], None]) -> Iterator[Callable[[Report], None]]:
-    """`report`, and the config's trackers besides. One that fails after it has started does not end the run."""
+    """`report`, and the config's trackers besides. One that fails does not end the run."""
     location = storage.join(config.output, _IDS)
     ids: dict[str, Any] = storage.read_json(location) if config.log.trackers and storage.exists(location) else {}
     senders: dict[str, Send] = {}
@@ -159,8 +203,11 @@ def tracked(config: Config, report: Callable[[Report], None]) -> Iterator[Callab
     with ExitStack() as stack:
         check_installed(config)
         for name in dict.fromkeys(config.log.trackers):
-            with blame(f"log.trackers: {name} cannot start", Exception):
+            try:
                 senders[name] = (tracker := _TRACKERS[name](config, ids)).__enter__()
+            except Exception as error:
+                give_up(name, error)
+                continue
             stack.push(partial(leave, name, tracker))
             storage.write_json(location, ids)
         yield both

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from raymill import storage
+from raymill import folders, storage
 from raymill.config.loading import read_values, to_yaml
 from raymill.engine import delivery
 from raymill.engine.run_folder import COMPLETE, FINISHED, RunFolder
@@ -105,17 +105,19 @@ class SweepFolder:
             self.drop_checkpoints(trial)
         if best := self.best:
             number = storage.name(best.folder.location)
-            if self.root.read_summary().get("best_trial") != number or not storage.exists(self.root.model):
-                if not storage.list_files(best.folder.model):
+            if self.root.read_summary().get("best_trial") != number or not folders.is_whole(self.root.model):
+                if not folders.is_whole(best.folder.model):
                     raise InputError(f"{best.folder.model} is the best trial's model, and was removed")
-                with storage.open_folder(self.root.model) as staging:
-                    storage.copy_folder(best.folder.model, str(staging))
+                if earlier := self.root.read_summary().get("best_trial"):
+                    self.root.keep_model(int(earlier))
+                folders.copy(best.folder.model, self.root.model)
                 config = read_values(best.folder.config) | {"output": self.root / "best"}
                 storage.write_bytes(self.root / "best.yaml", to_yaml(config).encode())
             facts = facts | {
                 "best_trial": number,
                 "best": best.point,
                 "data_fingerprint": best.folder.data_fingerprint(),
+                "validation_fingerprint": best.folder.validation_fingerprint(),
             }
             facts |= {name: value for name, value in best.summary.items() if name.startswith("val_")}
         statuses = [trial.status for trial in self.trials]

@@ -18,14 +18,33 @@ from raymill.recipes.causal.model import CausalLM
 from raymill.recipes.causal.settings import Lora
 
 _WEIGHTS = "adapter_model.safetensors"
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _PREFIX, _ADDED = "base_model.model.", ".token_adapter.trainable_tokens_delta"
 
 
-def _linear_layers(lm: Any) -> list[str]:
-    head = lm.get_output_embeddings()
+def _unfit_layers(lm: Any) -> list[str]:
+    """Those of other modalities, routers that return more than a product, and what Mamba's kernels read directly."""
+    multimodal = source.is_multimodal(lm.config)
+    language = set(lm.get_decoder().modules() if multimodal else lm.modules())
     return [
-        name for name, layer in lm.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head
+        name
+        for name, layer in lm.named_modules()
+        if "Linear" in str(type(layer).__mro__)
+        and layer is not lm.get_output_embeddings()
+        and (
+            layer not in language
+            or "Router" in type(layer).__name__
+            or (name.endswith(".out_proj") and lm.config.model_type in _MAMBAS)
+        )
     ]
+
+
+def _linear_layers(lm: Any) -> list[str]:
+    head, unfit = lm.get_output_embeddings(), set(_unfit_layers(lm))
+    linear = (
+        name for name, layer in lm.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head
+    )
+    return [name for name in linear if name not in unfit]
 
 
 def _check_targets(lm: Any, targets: list[str]) -> None:
@@ -48,13 +67,15 @@ def _inject(lm: Any, config: Any) -> None:
 
 def add(lm: Any, lora: Lora) -> None:
     """Freezes the model and gives it a new adapter."""
-    every = lora.targets == ["all-linear"]
+    has_default = lm.config.model_type in peft.LoraModel.target_module_mapping
+    every = lora.targets == ["all-linear"] or not (lora.targets or has_default)
     if not every:
         _check_targets(lm, lora.targets or [])
     targets = "all-linear" if every else lora.targets
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", r=lora.r, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets
     )
+    config.exclude_modules = _unfit_layers(lm) or None
     _inject(lm, config)
 
 
@@ -119,9 +140,10 @@ def save(model: CausalLM, folder: Path) -> None:
     if (first := model.notes.get("added_from")) is not None:
         names = _layer_names(lm)
         stored |= {name + _ADDED: lm.get_submodule(name).added for name in names}
-        config.trainable_token_indices = {name: list(range(first, lm.config.vocab_size)) for name in names}
+        config.trainable_token_indices = {name: list(range(first, model.config.vocab_size)) for name in names}
     weights.copy_assets(model, folder)
-    storage.write_json(str(folder / source.NOTES), model.notes | {"architecture": lm.config.to_diff_dict()})
+    architecture = whole if source.is_multimodal(whole := weights.read_architecture(model.assets)) else lm.config
+    storage.write_json(str(folder / source.NOTES), model.notes | {"architecture": architecture.to_diff_dict()})
     config.save_pretrained(folder)
     tensors = {_PREFIX + name: rows.detach().cpu().contiguous() for name, rows in stored.items()}
     safetensors.torch.save_file(tensors, folder / _WEIGHTS, {"format": "pt"})

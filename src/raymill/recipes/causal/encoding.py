@@ -12,9 +12,10 @@ from tokenizers import Tokenizer
 
 from raymill import storage
 from raymill.errors import InputError, blame
-from raymill.formats.tables import text_field
+from raymill.formats.tables import keys_of, text_field
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_DEPTH = 64
 _PROBE = "\u2063probe\u2063"
 
 # Text, and the ranges of its characters that are labelled.
@@ -34,11 +35,13 @@ def plain_backend(tokenizer: Any) -> Tokenizer:
     return backend
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: Any, depth: int = 0) -> Any:
     """Parquet gives every message every key that any message has."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"is nested more than {MAX_DEPTH} deep")
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item, depth + 1) for key, item in value.items() if item is not None}
+    return [_without_nulls(item, depth + 1) for item in value] if isinstance(value, list) else value
 
 
 def _messages(value: Any, column: str) -> list[dict[str, Any]]:
@@ -95,9 +98,9 @@ class Encoder:
         finally:
             self.backend.encode_special_tokens = before
 
-    def documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+    def documents(self, texts: Sequence[list[int]]) -> list[np.ndarray]:
         """All tokens are labels. Text that already has its BOS or EOS does not get a second."""
-        return [np.array(self._closed(self._opened(ids)), np.int32) for ids in self.ids(texts)]
+        return [np.array(self._closed(self._opened(ids)), np.int32) for ids in texts]
 
     def _opened(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
@@ -131,9 +134,11 @@ class Encoder:
             raise InputError("holds a chat, but the model's tokenizer has no chat template")
         from jinja2 import TemplateError
 
-        with blame("the chat template refuses it", TemplateError, TypeError, ValueError, IndexError):
+        with blame("the chat template refuses it", TemplateError, TypeError, ValueError, IndexError, RecursionError):
             options = {"tokenize": False, "add_generation_prompt": prompting, "tools": tools}
-            return str(self._whole().apply_chat_template(messages, **options))
+            text = str(self._whole().apply_chat_template(messages, **options))
+            text.encode()  # a tool call may hold half of a surrogate pair
+            return text
 
     def chat(self, messages: list[dict[str, Any]], first: int, tools: Any) -> Marked:
         """Labels the assistant's turns from message `first` on, each with the mark that ends it."""
@@ -161,11 +166,13 @@ class Encoder:
     def parse(self, record: dict[str, Any], text_column: str) -> str | tuple[Marked, bool]:
         """Plain text, or marked text and whether it still needs its BOS and EOS."""
         tools = record.get("tools")
-        with blame("`tools` is not JSON", ValueError):
+        with blame("`tools` is not readable JSON", ValueError, RecursionError):
             tools = json.loads(tools) if isinstance(tools, str) else _without_nulls(tools)
         if text_column != "text" or all(record.get(key) is None for key in ("messages", "completion")):
             if text_column not in record and "completion" not in record and "messages" not in record:
-                raise InputError(f"has no `{text_column}`, no `messages`, and no `prompt` with `completion`")
+                raise InputError(
+                    f"has no `{text_column}`, no `messages`, and no `prompt` with `completion`; {keys_of(record)}"
+                )
             column = next(key for key in (text_column, "completion", "messages") if key in record)
             return text_field(record, column if text_column == "text" else text_column)
         if record.get("messages") is not None:

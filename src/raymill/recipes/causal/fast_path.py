@@ -44,7 +44,14 @@ def routes(architecture: Any) -> bool:
 
 
 def logit_scale(architecture: Any) -> float:
-    return float(getattr(architecture, "logit_scale", None) or 1 / getattr(architecture, "logits_scaling", 1))
+    """By the model's type, as other models ignore these fields if their config has them."""
+    if architecture.model_type == "granite":
+        return float(1 / architecture.logits_scaling)
+    return float(architecture.logit_scale if architecture.model_type == "cohere" else 1)
+
+
+def softcap(architecture: Any, name: str) -> float | None:
+    return getattr(architecture, name) if architecture.model_type in ("gemma2", "gemma3_text") else None
 
 
 def _attention(

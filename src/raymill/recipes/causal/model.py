@@ -1,7 +1,7 @@
 """A transformers model as the engine trains it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -18,30 +18,44 @@ from raymill.ops.loss import cross_entropy
 from raymill.ops.segments import filled, round_tokens, steady_bounds, steady_grid
 from raymill.recipes.causal import fast_path, vocabulary
 from raymill.recipes.causal.encoding import Encoder
-from raymill.recipes.causal.source import context_of, read_notes
+from raymill.recipes.causal.source import context_of, is_multimodal, read_notes
 
 # With more of the tokens labelled than this, picking them out in the last block costs more than it saves.
 _FEW_LABELS = 0.75
 _MOST_SLOTS_PER_TOKEN = 1.5
 
+# The summed cross-entropy, the count of right guesses, and a mixture of experts' summed load-balancing loss.
+type Losses = tuple[Tensor, Tensor, Tensor | None]
+
 
 class CausalLM(nn.Module):
     def __init__(self, lm: Any, assets: Path, base: str | None = None) -> None:
         super().__init__()
+        self.original: str | None = None  # where the weights came from
         self.lm, self.assets, self.notes = lm, assets, read_notes(assets)
         self.base = base  # the model that an adapter adapts
         self.context = context_of(lm.config)
-        self.packed = fast_path.allowed(lm.config)
+        self.config = config = self.decoder.config if is_multimodal(lm.config) else lm.config  # the language model's
+        self.packed = fast_path.allowed(config)
         self._own_attention = (
-            "eager" if getattr(lm.config, "attn_logit_softcapping", None) else lm.config._attn_implementation
+            "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
         )
+        self._router_weight = getattr(config, "router_aux_loss_coef", 0.0) if self.notes.get("balanced") else 0.0
+        if is_multimodal(lm.config):
+            language = {*self.decoder.parameters(), *lm.get_output_embeddings().parameters()}
+            for weight in set(lm.parameters()) - language:
+                weight.requires_grad = False
         fast_path.swap_layers(lm)
-        lm.config._attn_implementation = fast_path.PACKED if self.packed else self._own_attention
+        config._attn_implementation = fast_path.PACKED if self.packed else self._own_attention
         self._last_block = fast_path.LastBlockRows(self.blocks[-1] if self.packed else nn.Module())
 
     @property
+    def decoder(self) -> Any:
+        return self.lm.get_decoder() if is_multimodal(self.lm.config) else self.lm.base_model
+
+    @property
     def blocks(self) -> list[nn.Module]:
-        lists = (module for module in self.lm.base_model.modules() if isinstance(module, nn.ModuleList))
+        lists = (module for module in self.decoder.modules() if isinstance(module, nn.ModuleList))
         return list(next(lists, ()))
 
     @cached_property
@@ -57,7 +71,7 @@ class CausalLM(nn.Module):
     @cached_property
     def _token_bytes(self) -> np.ndarray:
         """How many bytes of text each token stands for."""
-        backend, sizes = self.encoder.backend, np.zeros(self.lm.config.vocab_size, np.int64)
+        backend, sizes = self.encoder.backend, np.zeros(self.config.vocab_size, np.int64)
         byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
         for token, number in backend.get_vocab(with_added_tokens=False).items():
             one_byte = re.fullmatch(r"<0x[0-9A-F]{2}>", token)
@@ -67,10 +81,10 @@ class CausalLM(nn.Module):
         return sizes
 
     def steady(self, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
-        if not self.packed or fast_path.routes(self.lm.config):
+        if not self.packed or fast_path.routes(self.config):
             return None
         lengths, rows, targets = arrays["lengths"], arrays["rows"], arrays["targets"]
-        flash = fast_path.takes_flash(self.lm.config, device, dtype)
+        flash = fast_path.takes_flash(self.config, device, dtype)
         if not (
             found := steady_bounds(lengths) if flash else steady_grid(lengths, _MOST_SLOTS_PER_TOKEN * lengths.sum())
         ):
@@ -85,45 +99,69 @@ class CausalLM(nn.Module):
         return layout | labels | {name: filled(arrays[name], tokens) for name in ("input_ids", "positions")}
 
     def forward(self, batch: Batch) -> Sums:
-        loss, right = self._packed_loss(batch) if self.packed else self._separate_loss(batch)
+        loss, right, imbalance = self._packed_loss(batch) if self.packed else self._separate_loss(batch)
         targets = batch.host["targets"]
         if self.training:
-            return {"loss": loss, "count": batch["real"].sum() if batch.steady else len(targets)}
+            penalty = {} if imbalance is None else {"penalty": imbalance * self._router_weight}
+            return {"loss": loss, "count": batch["real"].sum() if batch.steady else len(targets), **penalty}
         text_bytes = 0 if "speech" in self.notes else int(self._token_bytes[targets].sum())
         return {"loss": loss, "count": len(targets), "right": right, "bytes": text_bytes}
 
-    def _packed_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _packed_loss(self, batch: Batch) -> Losses:
         labelled, tokens = len(batch.host["rows"]), len(batch.host["input_ids"])
+        routing = {"output_router_logits": True} if self._router_weight and self.training else {}
         # It stays set after this pass, for gradient checkpointing to repeat it.
-        self._last_block.rows = batch["rows"] if labelled < _FEW_LABELS * tokens else None
+        self._last_block.rows = batch["rows"] if labelled < _FEW_LABELS * tokens and not routing else None
         inputs = {"input_ids": batch["input_ids"][None], "position_ids": batch["positions"][None]}
-        hidden = self.lm.base_model(**inputs, use_cache=False, segments=batch.layout()).last_hidden_state.squeeze(0)
-        head, architecture = self.lm.get_output_embeddings(), self.lm.config
-        return cross_entropy(
+        outputs = self.decoder(**inputs, use_cache=False, segments=batch.layout(), **routing)
+        hidden, head = outputs.last_hidden_state.squeeze(0), self.lm.get_output_embeddings()
+        loss, right = cross_entropy(
             hidden if labelled == tokens else hidden.index_select(0, batch["rows"]),
             [head.weight, head.added] if isinstance(head, vocabulary.ExtendedHead) else [head.weight],
             batch["targets"],
-            scale=fast_path.logit_scale(architecture),
-            cap=getattr(architecture, "final_logit_softcapping", None),
+            scale=fast_path.logit_scale(self.config),
+            cap=fast_path.softcap(self.config, "final_logit_softcapping"),
             real=batch["real"] if batch.steady else None,
         )
+        routers = outputs.router_logits if routing else ()
+        return loss, right, _imbalance(routers, self.config.num_experts_per_tok, batch) if routers else None
 
-    def _separate_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        lengths, logits = batch.host["lengths"], []
+    def _separate_loss(self, batch: Batch) -> Losses:
+        lengths, logits, imbalances = batch.host["lengths"], [], []
+        routing = {"output_router_logits": True} if self._router_weight and self.training else {}
         ends = np.cumsum(lengths)
         counts = np.diff(np.searchsorted(batch.host["rows"], ends), prepend=0)
         examples = zip(batch["input_ids"].split(lengths.tolist()), batch["rows"].split(counts.tolist()), strict=True)
         for (ids, rows), start in zip(examples, ends - lengths, strict=True):
-            logits.append(self.lm(input_ids=ids[None], use_cache=False).logits[0, rows - start].float())
+            outputs = self.lm(input_ids=ids[None], use_cache=False, **routing)
+            logits.append(outputs.logits[0, rows - start].float())
+            if routing and torch.is_tensor(outputs.get("aux_loss")):
+                imbalances.append(outputs.aux_loss * len(rows))
         joined, targets = torch.cat(logits), batch["targets"]
-        return nn.functional.cross_entropy(joined, targets, reduction="sum"), (joined.argmax(1) == targets).sum()
+        loss = nn.functional.cross_entropy(joined, targets, reduction="sum")
+        return loss, (joined.argmax(1) == targets).sum(), torch.stack(imbalances).sum() if imbalances else None
+
+    def stop_packing(self) -> None:
+        self.packed, self._last_block.rows, self.config._attn_implementation = False, None, self._own_attention
 
     @contextmanager
     def unpacked(self) -> Iterator[Any]:
         """The transformers model with its own attention, for padded batches and a cache."""
-        before, self._last_block.rows = self.lm.config._attn_implementation, None
-        self.lm.config._attn_implementation = self._own_attention
+        before, self._last_block.rows = self.config._attn_implementation, None
+        self.config._attn_implementation = self._own_attention
         try:
             yield self.lm
         finally:
-            self.lm.config._attn_implementation = before
+            self.config._attn_implementation = before
+
+
+def _imbalance(routers: Sequence[Tensor], chosen: int, batch: Batch) -> Tensor:
+    """transformers' load-balancing loss of each example alone, times the example's labels, summed."""
+    shares, example = torch.stack(list(routers)).softmax(-1, torch.float32), (batch["positions"] == 0).cumsum(0) - 1
+    choices = torch.zeros_like(shares).scatter_(-1, shares.topk(chosen).indices, 1.0)
+    lengths, experts = batch["lengths"][:, None], shares.shape[-1]
+    load, share = (
+        shares.new_zeros(len(lengths), experts).index_add(0, example, values.mean(0)) / lengths
+        for values in (choices, shares)
+    )
+    return (load * share).sum(1)[example[batch["rows"]]].sum() * experts

@@ -1,7 +1,7 @@
 """What multipack, lora and gpt have in common."""
 
 import math
-from abc import abstractmethod
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,19 +14,35 @@ from torch import nn
 
 from raymill import storage
 from raymill.data.examples import Arrays, Corpus, Examples, split
-from raymill.data.files import DataFile, fingerprint, list_files, with_suffix
+from raymill.data.files import DataFile, list_files, with_suffix
+from raymill.data.fingerprints import model_fingerprint, pinned_model, sampled_fingerprint
 from raymill.data.index import Indexer
+from raymill.engine.hardware import DTYPES
 from raymill.engine.recipe import Goal, Recipe
-from raymill.errors import InputError
-from raymill.recipes.causal import sampling, settings, text, vocabulary, weights
+from raymill.engine.run_folder import RunFolder
+from raymill.errors import InputError, blame
+from raymill.recipes.causal import prompts, sampling, settings, text, verification, vocabulary, weights
 from raymill.recipes.causal.encoding import load_encoder
 from raymill.recipes.causal.model import CausalLM
-from raymill.recipes.causal.source import ADAPTER, Source, base_of, is_location
+from raymill.recipes.causal.source import ADAPTER, NOTES, Source, base_of, is_location, read_notes
 from raymill.recipes.causal.tokens import token_ids
 
 _LEAST_ADDED_RATE = 1e-3
+_TRIED_WHOLE = 200_000_000  # parameters up to which the weights too are written before the first step
+_NO_EFFECT_ON_LOGITS = re.compile(r".*(dropout|drop|_aux_loss_coef|_token_id)|use_cache|output_router_logits")
 _CHOOSING_KEYS = ("data.text_column", "data.path_column", "data.transcript_column", "data.locales", "data.genres")
 _TOKENIZER_KEYS = ("model.name", "model.init_from", "data.merges", "data.tokenizer", "data.extend_tokenizer")
+
+
+def _refuse_overrides(overrides: Mapping[str, Any], changed: Source, original: Source) -> None:
+    ours, theirs = (source.architecture.get_text_config() for source in (changed, original))
+    for name in overrides:
+        field = "rope_parameters" if name == "rope_theta" else name
+        if getattr(ours, field, None) != getattr(theirs, field, None) and not _NO_EFFECT_ON_LOGITS.fullmatch(name):
+            raise InputError(
+                f"model.overrides.{name}: peft would load the adapter on the base model without it. "
+                "Set it in the config.json of a copy of the base model, or set model.lora to null"
+            )
 
 
 class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
@@ -49,12 +65,40 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
             return self.start
         return None if model.from_scratch or model.name.startswith("arch:") else model.name
 
-    def open_source(self) -> Source:
+    def open_source(self, indexer: Indexer) -> Source:
         model = self.config.model
+        if adapter := self._adapter():
+            self._base(read_notes(adapter).get("base"))
         source = Source.open(self._key, self.start or getattr(model, "name", ""), model.overrides)
         if not source.notes.get("chat"):  # this run's data may make it a chat model
             source.notes.pop("chat", None)
-        return source if self._weights else replace(source, notes={})
+        source = source if self._weights else replace(source, notes={}, processors={})
+        # gpt has a balancing loss of its own.
+        source.notes["balanced"] = indexer.version > 1 and isinstance(model, settings.Pretrained)
+        return source
+
+    def source_to_train(self, indexer: Indexer) -> Source:
+        """With its first weights pinned: by what a run that has begun has stored, or else as they are now."""
+        source, base = self.open_source(indexer), self._base()
+        if indexer.version == 1:
+            return source
+        if getattr(self.config.model, "lora", None) and self.config.model.overrides:
+            _refuse_overrides(self.config.model.overrides, source, Source.open(self._key, self._weights or "", {}))
+        if base and is_location(base):
+            stored = storage.join(RunFolder(self.config.output).assets, NOTES)
+            pin = source.notes.get("base") or (storage.exists(stored) and storage.read_json(stored).get("base"))
+            source.notes["base"] = pin or model_fingerprint(base)
+        return source
+
+    def _adapter(self) -> Path | None:
+        has_one = self.start and storage.exists(storage.join(self.start, ADAPTER))
+        return storage.local_folder(self.start) if self.start and has_one else None
+
+    def _base(self, pin: str | None = None) -> str | None:
+        """Where the whole weights are that the model starts from, or that its adapter adapts."""
+        base = base_of(adapter) if (adapter := self._adapter()) else self._weights
+        with blame("it would start from another model"):
+            return pinned_model(base, pin) if base and pin else base
 
     def row_length(self, source: Source) -> int:
         """The most tokens of one piece of plain text."""
@@ -63,41 +107,35 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
     def index_text(self, indexer: Indexer, files: Sequence[DataFile], source: Source) -> tuple[Examples, np.ndarray]:
         data = self.config.data
         options = text.TextSettings(
-            indexer.share(source.write_tokenizer), data.text_column, self.row_length(source), source.context
+            indexer.share(source.write_tokenizer),
+            data.text_column,
+            self.row_length(source),
+            source.context,
+            indexer.version,
         )
         examples, documents = text.index_text(indexer, files, options)
         source.notes.setdefault("chat", text.holds_chats(files))
         return replace(examples, pack_length=data.max_length), documents
 
-    def corpus(self, indexer: Indexer, source: Source, train: Examples, documents: np.ndarray | None) -> Corpus:
-        """Adds the validation data: `data.val_path`, or a share of the documents."""
-        data = self.config.data
-        if data.val_path:
-            return Corpus(
-                train, self.examples_at(indexer, "data.val_path", data.val_path, source), indexer.share(source.write)
-            )
-        return Corpus(*split(train, data.val_fraction, documents), indexer.share(source.write))
-
-    @abstractmethod
-    def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
-        """The validation examples at a location."""
-
-    @override
-    def validation(self, indexer: Indexer, location: str) -> Examples:
-        return self.examples_at(indexer, "--data", location, self.open_source())
+    def corpus(
+        self, indexer: Indexer, source: Source, train: Examples, groups: np.ndarray, val: Examples | None
+    ) -> Corpus:
+        """Without validation examples, a share of the groups of training examples is held out."""
+        if val is None:
+            train, val = split(train, self.config.data.val_fraction, groups)
+        return Corpus(train, val, indexer.share(source.write))
 
     @override
     def build(self, assets: Path, frozen: torch.dtype) -> CausalLM:
-        lora, base = getattr(self.config.model, "lora", None), self._weights
-        start = storage.local_folder(self.start) if self.start else None
-        adapter = start if start and (start / ADAPTER).exists() else None
-        base = base_of(adapter) if adapter else base
+        lora, adapter = getattr(self.config.model, "lora", None), self._adapter()
+        base = self._base(read_notes(assets).get("base"))
         lm = weights.load(assets, self._key, base, frozen if lora else torch.float32)
         if adapter or lora:
             from raymill.recipes.causal import adapters  # peft takes seconds to import
 
             adapters.restore(lm, adapter, lora) if adapter else adapters.add(lm, lora)  # type: ignore[arg-type]
         model = self.wrap(lm, assets, base if lora else None)
+        model.original = base
         if (first := model.notes.get("added_from")) is not None:
             vocabulary.split(lm, first)
         return model
@@ -105,12 +143,20 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
     @override
     def origin(self, assets: str) -> object:
         # By content, so that neither a newer library nor an edited model card strands a run.
-        tokenizer = storage.read_json(storage.join(assets, "tokenizer.json"))
+        tokenizer, notes = (storage.read_json(storage.join(assets, name)) for name in ("tokenizer.json", NOTES))
         template = storage.join(assets, "chat_template.jinja")
-        base = self._weights if getattr(self.config.model, "lora", None) else None
-        frozen = with_suffix(list_files(base), (".safetensors", ".bin")) if base and is_location(base) else []
         tokens = tokenizer["model"]["vocab"], [token["content"] for token in tokenizer["added_tokens"]]
-        return tokens, storage.exists(template) and storage.read_bytes(template), fingerprint(frozen)
+        base = self._weights if getattr(self.config.model, "lora", None) else None
+        if pin := notes.get("base"):
+            self._base(pin)
+            base = self.start if self._adapter() else None
+        frozen = with_suffix(list_files(base), (".safetensors", ".bin")) if base and is_location(base) else []
+        known = tokens, storage.exists(template) and storage.read_bytes(template), sampled_fingerprint(frozen)
+        return (*known, pin) if pin else known
+
+    @override
+    def verify(self, model: CausalLM) -> str | None:
+        return verification.verify(model, self._key)
 
     def wrap(self, lm: Any, assets: Path, base: str | None) -> CausalLM:
         return CausalLM(lm, assets, base)
@@ -142,6 +188,15 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         runs = [decode(run.tolist()) for run in np.split(token_ids(example), starts[1:])]
         return "".join(f"⟦{text}⟧" if number % 2 else text for number, text in enumerate(runs))
 
+    def _whole_dtype(self, model: CausalLM) -> torch.dtype:
+        asked = "fp32" if self.keeps_precision else self.config.export.dtype
+        base = getattr(torch, model.notes.get("dtype", "float32"))
+        return DTYPES[asked] if asked != "auto" else base if base in DTYPES.values() else torch.float32
+
+    @override
+    def saved_dtype(self, model: CausalLM) -> torch.dtype:
+        return torch.float32 if model.base else self._whole_dtype(model)
+
     @override
     def save(self, model: CausalLM, folder: Path) -> None:
         if model.base:
@@ -149,7 +204,15 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
 
             adapters.save(model, folder)
         else:
-            weights.save(model, folder)
+            weights.save(model, folder, self._whole_dtype(model))
+
+    @override
+    def try_saving(self, model: CausalLM, assets: Path, folder: Path) -> None:
+        sharded = self.config.scale.strategy == "fsdp" and self.config.scale.workers > 1
+        if sharded or (not model.base and sum(map(torch.numel, model.parameters())) > _TRIED_WHOLE):
+            weights.save_settings(model, folder)
+        else:
+            self.save(model, folder)
 
     @override
     def export(self, model: CausalLM, folder: Path) -> None:
@@ -157,7 +220,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
             from raymill.recipes.causal import adapters
 
             adapters.merge(model.lm)
-        weights.save(model, folder)
+        weights.save(model, folder, self._whole_dtype(model))
 
     def continue_text(self, model: CausalLM, prompt: str, **options: Any) -> str:
         """A chat model's answer to a prompt, or else the prompt and what follows it."""
@@ -174,5 +237,5 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
     def generate(self, model: CausalLM, inputs: Sequence[str], output: str | None) -> Iterator[str]:
         if output:
             raise InputError("--output: this recipe prints its result")
-        for prompt in inputs or [self.config.generate.prompt]:
+        for prompt in prompts.read(inputs) or [self.config.generate.prompt]:
             yield self.continue_text(model, prompt)

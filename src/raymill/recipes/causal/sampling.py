@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 
+from raymill.errors import notify
 from raymill.recipes.causal.model import CausalLM
 from raymill.recipes.causal.settings import Generate
 from raymill.recipes.causal.source import quietly
@@ -39,9 +40,11 @@ def sample(model: CausalLM, prompt: Sequence[int], settings: Generate, **options
     if settings.temperature > _COLDEST:
         options |= {"do_sample": True, **settings.model_dump(include={"temperature", "top_p", "top_k"})}
     # A model may have more rows than its tokenizer has tokens.
-    spare = range(model.encoder.backend.get_vocab_size(), model.lm.config.vocab_size)
+    spare = range(model.encoder.backend.get_vocab_size(), model.config.vocab_size)
     options["suppress_tokens"] = [*options.get("suppress_tokens", ()), *spare] or None
     tokens, context = list(prompt), model.context or len(prompt) + settings.length
+    if len(prompt) > context:
+        notify(f"the prompt has {len(prompt):,} tokens, and the model sees only its last {context:,} at most")
     kept = context if context <= _SMALL_CONTEXT else context - context // 8
     device = model.lm.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -1,6 +1,6 @@
 """The keys that the causal recipes share."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -31,7 +31,7 @@ class Lora(config.Section):
     dropout: Fraction = 0.1
     """Dropout on the adapter's input."""
     targets: Annotated[list[str], Field(min_length=1)] | None = None
-    """Names of the layers to adapt, or `all-linear`; by default peft's choice for the architecture."""
+    """Names of the layers to adapt, or `all-linear`; by default peft's choice for the architecture, else all."""
 
     _one_is_a_list = field_validator("targets", mode="before")(listed)
 
@@ -96,7 +96,13 @@ class Generate(config.Section):
     """Decides the draws."""
 
 
+class Export(config.Section):
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The type of whole weights in `model/` and in an export. `auto` is the base model's, and fp32 without one."""
+
+
 class Config(config.Config):
     data: Data
     model: Model = Model()
     generate: Generate = Generate()
+    export: Export = Export()

@@ -1,11 +1,12 @@
 """Where a model comes from, and the assets that describe it: its tokenizer, its architecture and raymill's notes."""
 
+import copy
 import difflib
 import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ NOTES, NEW_ROWS, ADAPTER = "raymill.json", "new_rows.json", "adapter_config.json
 NOTES_FORMAT = 1
 END_OF_TEXT = "<|endoftext|>"
 _ARCHITECTURE = "arch:"
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # Fields that transformers derives from others, and that would otherwise keep the values of the original model.
 _DERIVED = {"layer_types": ("num_hidden_layers", "sliding_window", "use_sliding_window", "max_window_layers")}
 
@@ -87,6 +89,11 @@ def load_tokenizer(key: str, name: str) -> Any:
 
 
 def _architecture(kind: Any, fields: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
+    if isinstance(fields.get("text_config"), dict):  # of a multimodal model, the language model is what is trained
+        text_kind = type(kind.from_dict(copy.deepcopy(fields)).get_text_config())
+        return kind.from_dict(
+            fields | {"text_config": _architecture(text_kind, fields["text_config"], overrides).to_dict()}
+        )
     known = kind().to_dict().keys() | fields.keys() | kind.attribute_map.keys() | {"rope_theta"}
     for name in overrides.keys() - known:
         nearest = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
@@ -103,8 +110,12 @@ def _architecture(kind: Any, fields: dict[str, Any], overrides: Mapping[str, Any
         return kind.from_dict({name: value for name, value in fields.items() if name not in stale} | changes)
 
 
+def is_multimodal(architecture: Any) -> bool:
+    return architecture.get_text_config() is not architecture
+
+
 def context_of(architecture: Any) -> int | None:
-    return getattr(architecture, "max_position_embeddings", None)
+    return getattr(architecture.get_text_config(), "max_position_embeddings", None)
 
 
 def read_notes(folder: Path) -> dict[str, Any]:
@@ -122,13 +133,16 @@ class Source:
     architecture: Any
     notes: dict[str, Any] = field(default_factory=dict)
     new_rows: dict[str, Any] | None = None
+    processors: dict[str, bytes] = field(default_factory=dict)  # a multimodal model's settings for its other inputs
     _saved: tuple[int, tempfile.TemporaryDirectory[str]] | None = None
 
     @classmethod
     def new(cls, model_type: str, tokenizer: Any, fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> "Source":
         special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
         fields = {"vocab_size": len(tokenizer), "tie_word_embeddings": True, **special, **fields}
-        return cls(tokenizer, _architecture(transformers.CONFIG_MAPPING[model_type], fields, overrides))
+        kind = transformers.CONFIG_MAPPING[model_type]
+        kind = type(kind().get_text_config()) if "text_config" in kind.sub_configs else kind
+        return cls(tokenizer, _architecture(kind, fields, overrides))
 
     @classmethod
     def open(cls, key: str, name: str, overrides: Mapping[str, Any]) -> "Source":
@@ -148,6 +162,11 @@ class Source:
                 notes["revision"] = Path(transformers.utils.cached_file(name, "config.json")).parent.name
             fields = original.to_dict() | notes.get("architecture", {})
             source = cls(load_tokenizer(key, name), _architecture(type(original), fields, overrides), notes)
+            if dtype := original.dtype or original.get_text_config().dtype:
+                notes.setdefault("dtype", str(dtype).removeprefix("torch."))
+            for file in _PROCESSORS if is_multimodal(original) else ():
+                with suppress(OSError, TypeError):
+                    source.processors[file] = Path(transformers.utils.cached_file(readable(name), file)).read_bytes()
         if type(source.architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_ahead(
             source.architecture
         ):
@@ -162,14 +181,19 @@ class Source:
 
     def add_tokens(self, tokens: Sequence[Any], special: bool, pieces: list[list[int]] | None = None) -> None:
         """Appends tokens from `len(tokenizer)`. Their rows start from the mean of their `pieces`, or at random."""
-        first = len(self.tokenizer)
+        first, text = len(self.tokenizer), self.architecture.get_text_config()
+        if getattr(text, "hidden_size_per_layer_input", None) and tokens:
+            raise InputError(
+                f"model.name: tokens cannot be added to a {text.model_type} model that has embeddings for each layer; "
+                "choose another model"
+            )
         self.tokenizer.add_tokens(list(tokens), special_tokens=special)
         if tokens and self.tokenizer.convert_tokens_to_ids(str(tokens[-1])) != first + len(tokens) - 1:
             raise InputError(f"the model's tokenizer already has some of the tokens {tokens[0]} to {tokens[-1]}")
         if tokens:
             self.notes.setdefault("added_from", first)
             self.new_rows = {"first": first, "count": len(tokens), "pieces": pieces}
-            self.architecture.vocab_size = max(self.architecture.vocab_size, len(self.tokenizer))
+            text.vocab_size = max(text.vocab_size, len(self.tokenizer))
 
     def write_tokenizer(self, folder: Path) -> None:
         # Saving tens of thousands of added tokens takes most of a second, and indexing asks several times.
@@ -179,7 +203,9 @@ class Source:
         shutil.copytree(self._saved[1].name, folder, dirs_exist_ok=True)
 
     def write(self, folder: Path) -> None:
-        if len(self.tokenizer) > (rows := getattr(self.architecture, "vocab_size", len(self.tokenizer))):
+        if len(self.tokenizer) > (
+            rows := getattr(self.architecture.get_text_config(), "vocab_size", len(self.tokenizer))
+        ):
             raise InputError(
                 f"the tokenizer has {len(self.tokenizer):,} tokens, and the model only {rows:,} embeddings"
             )
@@ -187,6 +213,8 @@ class Source:
         self.architecture.save_pretrained(folder)
         notes = {name: value for name, value in self.notes.items() if name != "architecture"}
         storage.write_json(str(folder / NOTES), notes | {"format": NOTES_FORMAT})
+        for name, content in self.processors.items():
+            (folder / name).write_bytes(content)
         if self.new_rows:
             (folder / NEW_ROWS).write_text(json.dumps(self.new_rows))
 
@@ -196,9 +224,8 @@ def _sees_ahead(architecture: Any) -> bool:
     encoder = type(architecture) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
         architecture, "is_decoder", False
     )
-    return (
-        encoder or architecture.is_encoder_decoder or bool(getattr(architecture, "use_bidirectional_attention", False))
-    )
+    both_ways = getattr(architecture.get_text_config(), "use_bidirectional_attention", False) in (True, "all")
+    return bool(encoder or architecture.is_encoder_decoder or both_ways)
 
 
 def base_of(adapter: Path) -> str:

@@ -13,8 +13,9 @@ from raymill.data.index import Index, Indexer, Part
 from raymill.data.spans import Spans
 from raymill.errors import InputError
 from raymill.formats import tables
-from raymill.recipes.causal.encoding import Encoder, load_encoder
+from raymill.recipes.causal.encoding import load_encoder
 from raymill.recipes.causal.tokens import StoredTokens
+from raymill.recipes.causal.words import load_words
 
 _BATCH_CHARACTERS = 1 << 20
 
@@ -25,6 +26,7 @@ class TextSettings:
     column: str
     max_length: int
     context: int | None
+    version: int
 
 
 class TokenWriter:
@@ -50,14 +52,34 @@ class TokenWriter:
         return Part({"start": start, "length": length.astype(np.int32), "document": document}, self.problems)
 
 
-def _parsed(piece: tables.Slice, encoder: Encoder, column: str, problems: list[str]) -> Iterator[dict[int, Any]]:
+def refuse_beyond(context: int | None, text: str, assets: str) -> None:
+    """The tokenizer takes over a hundred bytes for each character, so a very long text is first counted in parts."""
+    if context and len(text) > _BATCH_CHARACTERS and (count := len(load_words(assets).encode(text))) > context:
+        raise InputError(too_long(count, context))
+
+
+def _plain_ids(texts: list[str], settings: TextSettings) -> list[list[int]]:
+    in_parts = [settings.version > 1 and len(text) > _BATCH_CHARACTERS for text in texts]
+    whole = iter(
+        load_encoder(settings.assets).ids([text for text, cut in zip(texts, in_parts, strict=True) if not cut])
+    )
+    return [
+        load_words(settings.assets).encode(text).tolist() if cut else next(whole)
+        for text, cut in zip(texts, in_parts, strict=True)
+    ]
+
+
+def _parsed(piece: tables.Slice, settings: TextSettings, problems: list[str]) -> Iterator[dict[int, Any]]:
+    encoder, column = load_encoder(settings.assets), settings.column
     batch: dict[int, Any] = {}
     size = 0
     for number, record in piece.records([column, "messages", "prompt", "completion", "tools"]):
         try:
             if isinstance(record, InputError):
                 raise record
-            item = batch[number] = encoder.parse(record, column)
+            if not isinstance(item := encoder.parse(record, column), str):
+                refuse_beyond(settings.context, item[0][0], settings.assets)
+            batch[number] = item
             size += len(item if isinstance(item, str) else item[0][0]) + 64
         except InputError as error:
             problems.append(f"{piece.where(number)}: {error}")
@@ -71,10 +93,10 @@ def tokenize(piece: tables.Slice, settings: TextSettings, target: str) -> Part:
     encoder, stride = load_encoder(settings.assets), settings.max_length - 1
     with storage.open_output(target) as file:
         writer = TokenWriter(file)
-        for batch in _parsed(piece, encoder, settings.column, writer.problems):
+        for batch in _parsed(piece, settings, writer.problems):
             plain = {number: item for number, item in batch.items() if isinstance(item, str)}
             marked = {number: item for number, item in batch.items() if number not in plain}
-            examples = dict(zip(plain, encoder.documents(list(plain.values())), strict=True))
+            examples = dict(zip(plain, encoder.documents(_plain_ids(list(plain.values()), settings)), strict=True))
             texts, framed = [item[0] for item in marked.values()], [item[1] for item in marked.values()]
             examples |= zip(marked, encoder.marked(texts, framed), strict=True)
             for number, tokens in sorted(examples.items()):
@@ -105,6 +127,8 @@ def too_long(tokens: int, context: int) -> str:
 
 def stored_tokens(indexer: Indexer, index: Index, pack_length: int | None) -> tuple[StoredTokens, np.ndarray]:
     """The examples that `TokenWriter`s wrote, and the document of each."""
+    if not index.written:  # the files are empty
+        index = Index(dict.fromkeys(("part", "start", "length", "document"), np.zeros(0, np.int64)), [])
     kept = index["length"] > 0
     if empty := int((~kept).sum()):
         indexer.notices.append(f"{empty:,} empty record{'s have' if empty > 1 else ' has'} nothing to learn from")

@@ -83,7 +83,7 @@ def resize(lm: Any, size: int, new_rows: dict[str, Any] | None) -> None:
                 rows[first : first + count] = _started(rows[: min(first, len(layer.weight))], count, new_rows["pieces"])
             grown[layer.weight] = nn.Parameter(rows)
         _set_rows(layer, grown[layer.weight])
-    lm.config.vocab_size = size
+    lm.config.get_text_config().vocab_size = size
     if hasattr(lm, "vocab_size"):
         lm.vocab_size = size
 

@@ -1,6 +1,5 @@
 """Finds a data set's files, checks them against its dataset.json, and indexes them."""
 
-import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,13 +35,9 @@ class Found(NamedTuple):
     files: list[tuple[DataFile, int | None]]
     token_map: TokenMap
 
-    def without(self, other: "Found") -> list[tuple[DataFile, int | None]]:
-        taken = {_real(file) for file, _ in other.files}
-        return [(file, rows) for file, rows in self.files if _real(file) not in taken]
-
-
-def _real(file: DataFile) -> str:
-    return file.location if storage.is_remote(file.location) else os.path.realpath(file.location)
+    def only(self, chosen: Sequence[DataFile]) -> "Found":
+        kept = set(chosen)
+        return self._replace(files=[(file, rows) for file, rows in self.files if file in kept])
 
 
 class _Listed(BaseModel):
@@ -163,6 +158,7 @@ def index_texts(indexer: Indexer, found: Found) -> Texts:
         np.where(index["in_place"], index["shard"], len(files) + index["part"]),
         index["offset"],
         lengths * widths * index["item_size"],
+        index["crc"],
     )
-    ids = Spans(index.written, index["part"], index["ids_offset"], lengths * 4)
-    return Texts(lengths, int(widths[0]), ids, index["ids_crc"], targets, index["crc"])
+    ids = Spans(index.written, index["part"], index["ids_offset"], lengths * 4, index["ids_crc"])
+    return Texts(lengths, int(widths[0]), ids, targets)

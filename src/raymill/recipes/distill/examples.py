@@ -1,6 +1,5 @@
 """Texts with their teacher's vectors, read a row at a time and joined without padding."""
 
-import zlib
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,7 +7,6 @@ import numpy as np
 
 from raymill.data.examples import Arrays, Examples
 from raymill.data.spans import Spans
-from raymill.errors import InputError
 from raymill.recipes.distill.token_map import SPECIAL, UNK, TokenMap
 
 # The rare tokens are the least frequent that together make up this share of the training text.
@@ -30,35 +28,22 @@ def collate(texts: list[Text]) -> Arrays:
     }
 
 
-def _checked(spans: Spans, crcs: np.ndarray, rows: np.ndarray) -> list[bytes]:
-    contents = spans.read(rows)
-    for row, crc, content in zip(rows.tolist(), crcs[rows].tolist(), contents, strict=True):
-        if zlib.crc32(content) != crc:
-            where = f"{spans.locations[spans.file[row]]}: the row at byte {spans.offset[row]:,}"
-            raise InputError(f"{where} has changed since it was indexed")
-    return contents
-
-
 @dataclass
 class Texts(Examples):
     lengths: np.ndarray
     width: int
     ids: Spans
-    ids_crc: np.ndarray
     targets: Spans
-    targets_crc: np.ndarray
     unk_rates: np.ndarray | None = None  # for each of the student's tokens
 
     def read(self, ids: np.ndarray, salt: int) -> list[Text]:
-        tokens = np.frombuffer(b"".join(_checked(self.ids, self.ids_crc, ids)), np.int32)
+        tokens = np.frombuffer(b"".join(self.ids.read(ids)), np.int32)
         if salt and self.unk_rates is not None:
             # A token is unknown wherever it occurs in this epoch, so neither workers nor batches change a row.
             unknown = np.random.default_rng(salt).random(len(self.unk_rates), np.float32) < self.unk_rates
             tokens = np.where(unknown[tokens], UNK, tokens)
         texts, start = [], 0
-        for length, content in zip(
-            self.lengths[ids].tolist(), _checked(self.targets, self.targets_crc, ids), strict=True
-        ):
+        for length, content in zip(self.lengths[ids].tolist(), self.targets.read(ids), strict=True):
             dtype = np.float16 if len(content) == 2 * length * self.width else np.float32
             texts.append(Text(tokens[start : start + length], np.ndarray((length, self.width), dtype, content)))
             start += length
@@ -68,16 +53,12 @@ class Texts(Examples):
         return collate(examples)
 
     def subset(self, ids: np.ndarray) -> "Texts":
-        def chosen(spans: Spans) -> Spans:
-            return Spans(spans.locations, spans.file[ids], spans.offset[ids], spans.size[ids])
-
-        rows = chosen(self.ids), self.ids_crc[ids], chosen(self.targets), self.targets_crc[ids]
-        return Texts(self.lengths[ids], self.width, *rows, self.unk_rates)
+        return Texts(self.lengths[ids], self.width, self.ids.subset(ids), self.targets.subset(ids), self.unk_rates)
 
     def token_counts(self, token_map: TokenMap) -> np.ndarray:
         counts = np.zeros(token_map.size, np.int64)
         for rows in np.array_split(np.arange(len(self)), len(self) // 65536 + 1):
-            tokens = np.frombuffer(b"".join(_checked(self.ids, self.ids_crc, rows)), np.int32)
+            tokens = np.frombuffer(b"".join(self.ids.read(rows)), np.int32)
             counts += np.bincount(tokens, minlength=len(counts))
         return counts
 

@@ -42,8 +42,8 @@ def _probes(model: Student) -> list[tuple[np.ndarray, np.ndarray]]:
     ids, random = model.token_map.ids, np.random.default_rng(0)
     known = np.union1d(np.flatnonzero(ids != UNK), [ids.argmin(), np.argmax(ids == UNK)])
     probes = []
-    for length in (2, 17, model.shape.positions):
-        given = random.choice(known, min(length, model.shape.positions))
+    for length in (2, 17, model.shape.accepted):
+        given = random.choice(known, min(length, model.shape.accepted))
         batch = Batch(collate([Text(ids[given], np.zeros(0))]), torch.device("cpu"))
         probes.append((given[None], model.vectors(batch).numpy()))
     return probes

@@ -19,6 +19,9 @@ class _Graph:
     def __init__(self, model: Student) -> None:
         self.shape, self.eps = model.shape, model.norm.eps
         self.weights = {name: weight.numpy() for name, weight in model.weights().items()}
+        # Without the rows that were never trained, the model refuses the inputs that would reach them.
+        self.weights["position_embedding.weight"] = self.weights["position_embedding.weight"][: self.shape.accepted]
+        self.weights["type_embedding.weight"] = self.weights["type_embedding.weight"][:1]
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
 

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from raymill import storage
 from raymill.data import files
+from raymill.data.fingerprints import PIECE_BYTES, fingerprint, sampled_fingerprint
 from raymill.errors import InputError, blame
 from raymill.formats import npz, zips
 from raymill.recipes.distill import corpus
@@ -101,7 +102,9 @@ def _claim(output: str, identity: dict[str, Any]) -> None:
         raise InputError(f"--output: {output} exists and is not an empty folder")
     if any(name.endswith(".npz") for name in names):
         before = storage.read_json(marker)
-        if changed := [key for key in identity if not isinstance(before, dict) or before.get(key) != identity[key]]:
+        if changed := [
+            key for key in identity if not isinstance(before, dict) or before.get(key, identity[key]) != identity[key]
+        ]:
             raise InputError(f"--output: {output} holds a data set with another {changed[0]}; choose a new folder")
     else:
         storage.write_json(marker, identity)
@@ -136,8 +139,10 @@ class Build:
                 self.token_map = _reused_map(storage.resolve(options.reuse_token_map), self.wordpiece)
         # What the shards depend on. The token map is not among it, so it can be changed without the teacher.
         weights = [replace(file, name="") for path in source.weights() for file in files.list_files(str(path))]
-        identity = {"format": FORMAT, "--teacher": files.fingerprint(weights), "--layer": options.layer}
+        identity = {"format": FORMAT, "--teacher": sampled_fingerprint(weights), "--layer": options.layer}
         identity |= {"--shard-size": options.shard_size, "--teacher-dtype": options.teacher_dtype}
+        if sum(file.size for file in weights) > PIECE_BYTES:
+            identity["--teacher's content"] = fingerprint(weights)
         _claim(self.output, identity | {"corpus or tokenisation": _digest(ids, self.lengths.astype(np.int64))})
 
     def pending(self) -> list[pa.Table]:
@@ -146,7 +151,7 @@ class Build:
         samples = np.arange(len(self.lengths))
         table = pa.table({"sample": samples, "shard": samples // size, "ids": self.rows.table["ids"]})
         rows = max(1, _GROUP_BATCHES * self.options.batch_size // size) * size
-        # A whole group is done again: the output of an int8 teacher depends a little on the rest of its batch.
+        # A whole group is done again, so that its batches, and with them its rounding, are the same.
         groups = (table.slice(at, rows) for at in range(0, len(table), rows))
         return [group for group in groups if not present >= set(map(shard_name, group["shard"].unique().to_pylist()))]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, cast, override
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from raymill import storage
+from raymill.data import splits
 from raymill.data.examples import Arrays, Corpus, Examples, split
 from raymill.data.index import Indexer
 from raymill.engine.recipe import Batch, Goal, Recipe, Scores, Scoring
@@ -35,19 +37,17 @@ class Distill(Recipe[Config, Student]):
     @override
     def index(self, indexer: Indexer) -> Corpus:
         data, model = self.config.data, self.config.model
-        found = find(indexer, "data.path", data.path)
-        held_out = find(indexer, "data.val_path", data.val_path) if data.val_path else None
-        if held_out and (others := found.without(held_out)):
-            found = found._replace(files=others)
-        elif held_out and found.files:
-            indexer.notices.append("data.val_path takes in all of data.path, so the validation texts are trained on")
+        sets: dict[str, Found] = {}
+        files, val_files = splits.choose(indexer, data, partial(_find, indexer, sets))
+        found = sets["data.path"].only(files)
+        held_out = sets.get("data.val_path", sets["data.path"]).only(val_files) if val_files or data.val_path else None
         texts, token_map = index_texts(indexer, found), found.token_map
         train: Examples = texts
         val: Examples | None
         if held_out:
             val = _matching(indexer, held_out, token_map, texts.width)
         else:  # by content, so that a repeated text is not on both sides
-            train, val = split(texts, data.val_fraction, texts.ids_crc)
+            train, val = split(texts, data.val_fraction, texts.ids.crc)
         positions = max(model.positions, *(int(part.lengths.max()) for part in (train, val) if part))
         shape = Shape(
             token_map.size, positions, model.hidden, model.heads, model.feed_forward, model.layers, texts.width
@@ -57,16 +57,26 @@ class Distill(Recipe[Config, Student]):
         trained = cast(Texts, train.sample(data.max_train_examples))
         counts = trained.token_counts(token_map)
         unseen = (np.flatnonzero(counts[len(SPECIAL) :] == 0) + len(SPECIAL)).tolist()
+        longest = int(trained.lengths.max())
         if self.start:
             with blame("model.init_from"):
-                shape, unseen = _continued(indexer, weights.read(self.start), shape, token_map), []
+                saved = weights.read(self.start)
+                shape, unseen = _continued(indexer, saved, shape, token_map), []
+                longest = max(longest, saved.longest or saved.shape(shape.heads).positions)
+        shape = replace(shape, longest=longest)
+        if longest < shape.positions:
+            indexer.notices.append(
+                f"the longest training text has {longest:,} tokens; the ONNX files will take no more"
+            )
         assets = indexer.share(lambda folder: weights.write_assets(folder, shape, token_map, unseen))
         return Corpus(trained.with_unknowns(counts, data.unk_rate), val, assets)
 
     @override
     def validation(self, indexer: Indexer, location: str) -> Examples:
         shape, token_map, _ = weights.read_assets(str(self.start))
-        texts = _matching(indexer, find(indexer, "--data", location), token_map, shape.width)
+        sets: dict[str, Found] = {}
+        files = splits.validation_files(indexer, partial(_find, indexer, sets), "--data", location)
+        texts = _matching(indexer, sets["--data"].only(files), token_map, shape.width)
         if (longest := texts.lengths.max()) > shape.positions:
             raise InputError(
                 f"--data: {location} has a row of {longest:,} tokens; the student takes {shape.positions:,}"
@@ -109,7 +119,11 @@ class Distill(Recipe[Config, Student]):
     @override
     def save(self, model: Student, folder: Path) -> dict[str, Any]:
         weights.save(model, folder)
-        facts = {"vocab_size": model.shape.vocab, "safetensors_bytes": (folder / weights.WEIGHTS).stat().st_size}
+        facts = {
+            "vocab_size": model.shape.vocab,
+            "onnx_max_tokens": model.shape.accepted,
+            "safetensors_bytes": (folder / weights.WEIGHTS).stat().st_size,
+        }
         return facts | export.write(model, folder, self.config.export.batched)
 
     @override
@@ -122,6 +136,12 @@ class Distill(Recipe[Config, Student]):
         from raymill.recipes.distill import demo
 
         return demo.write(folder)
+
+
+def _find(indexer: Indexer, sets: dict[str, Found], key: str, location: str) -> tuple[splits.Files, splits.Files]:
+    sets[key] = find(indexer, key, location)
+    files = [file for file, _ in sets[key].files]
+    return splits.by_name(indexer, files) if indexer.version > 1 else (files, [])
 
 
 def _matching(indexer: Indexer, found: Found, token_map: TokenMap, width: int) -> Texts:

@@ -30,6 +30,11 @@ class Shape:
     feed_forward: int
     layers: int
     width: int  # the teacher's
+    longest: int | None = None  # the positions that have been trained, if that is known
+
+    @property
+    def accepted(self) -> int:
+        return self.longest or self.positions
 
     @property
     def parameters(self) -> int:

@@ -148,6 +148,11 @@ class OnnxTeacher(Teacher):
             raise InputError(f"--teacher: {file} returns shape {shape} for 3 tokens; it should give a vector for each")
         self.width = shape[-1]
         self.batched = len(shape) == 3 and not any(given.shape[:1] == [1] for given in inputs.values())
+        if self.batched:  # a dynamically quantised model takes its scales from the whole batch
+            ids, mask = np.arange(1, 17).reshape(2, 8), np.ones((2, 8), np.int64)
+            with failing(file, "fails on two texts of 8 tokens"):
+                together, alone = self.vectors(ids, mask), [self.vectors(row[None], mask[:1])[0] for row in ids]
+            self.batched = not np.abs(together - alone).max() > 1e-4 * np.abs(together).max()
 
     def vectors(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
         return runtime.run(self._session, ids, mask).reshape(*ids.shape, self.width)

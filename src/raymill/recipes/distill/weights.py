@@ -64,6 +64,7 @@ class Saved:
     state: Mapping[str, Tensor]
     heads: int | None  # which the weights do not show
     token_map: TokenMap | None
+    longest: int | None = None
 
     def shape(self, heads: int) -> Shape:
         """`heads` stands in if the file does not say."""
@@ -118,4 +119,4 @@ def read(location: str) -> Saved:
     shape, token_map, _ = read_assets(location)
     file = storage.join(location, WEIGHTS)
     with blame(f"{file} is damaged", safetensors.SafetensorError):
-        return Saved(location, safetensors.torch.load(storage.read_bytes(file)), shape.heads, token_map)
+        return Saved(location, safetensors.torch.load(storage.read_bytes(file)), shape.heads, token_map, shape.longest)

@@ -32,7 +32,7 @@ def _sample(groups: Sequence[list[texts.Piece]], characters: int) -> Iterator[st
                 break
 
 
-def _train(files: Sequence[DataFile], column: str, fraction: float, merges: int, target: str) -> Part:
+def _train(files: Sequence[DataFile], column: str, fraction: float, merges: int, version: int, target: str) -> Part:
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=len(alphabet) + 1 + merges,
@@ -40,7 +40,7 @@ def _train(files: Sequence[DataFile], column: str, fraction: float, merges: int,
         special_tokens=[END_OF_TEXT],
         show_progress=False,
     )
-    groups = list(texts.grouped(texts.pieces(files, column, fraction))) if merges else []
+    groups = list(texts.grouped(texts.pieces(files, column, fraction, version))) if merges else []
     backend = byte_level(tokenizers.models.BPE())
     backend.train_from_iterator(_sample(groups, max(_FEWEST_CHARACTERS, _CHARACTERS_PER_MERGE * merges)), trainer)
     storage.write_bytes(target, backend.to_str().encode())
@@ -48,6 +48,6 @@ def _train(files: Sequence[DataFile], column: str, fraction: float, merges: int,
 
 
 def train(indexer: Indexer, files: Sequence[DataFile], column: str, fraction: float, merges: int) -> Any:
-    task = partial(_train, files, column, fraction, merges)
-    (written,) = indexer.scan(files, ("bpe", column, fraction, merges), lambda: [task]).written
+    task = partial(_train, files, column, fraction, merges, indexer.version)
+    (written,) = indexer.scan(files, ("bpe", column, fraction, merges, indexer.version), lambda: [task]).written
     return wrap(tokenizers.Tokenizer.from_str(storage.read_bytes(written).decode()))

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, override
 
 from raymill import storage
+from raymill.data import splits
 from raymill.data.examples import Corpus, Examples
 from raymill.data.files import DataFile, list_files, with_suffix
 from raymill.data.index import Indexer
-from raymill.data.splits import split_files, validation_files
 from raymill.errors import InputError
 from raymill.formats import tables
 from raymill.recipes.causal.encoding import Encoder
@@ -26,11 +26,10 @@ class Gpt(CausalRecipe[Config]):
     @override
     def index(self, indexer: Indexer) -> Corpus:
         data = self.config.data
-        find = partial(_find, indexer)
-        files, val_files = split_files(indexer, find("data.path", data.path), data.val_path, find)
+        files, val_files = splits.choose(indexer, data, partial(_find, indexer))
         fraction = 0.0 if val_files else data.val_fraction
         if self.start:
-            source = self.open_source()
+            source = self.source_to_train(indexer)
             model.check_start(self.config, source)
         elif data.tokenizer:
             source = model.new_source(self.config, load_tokenizer("data.tokenizer", data.tokenizer))
@@ -48,8 +47,9 @@ class Gpt(CausalRecipe[Config]):
         return Corpus(Windows(train, data.max_length, ring=True), val, indexer.share(source.write))
 
     @override
-    def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
-        stream, _ = self._streams(indexer, validation_files(indexer, _find(indexer, key, location)), 0.0, source)
+    def validation(self, indexer: Indexer, location: str) -> Examples:
+        files = splits.validation_files(indexer, partial(_find, indexer), "--data", location)
+        stream, _ = self._streams(indexer, files, 0.0, self.open_source(indexer))
         return Windows(stream, self.config.data.max_length, ring=False)
 
     def _streams(self, indexer: Indexer, files: list[DataFile], fraction: float, source: Source) -> list[Stream]:
@@ -59,7 +59,9 @@ class Gpt(CausalRecipe[Config]):
         opening = "".join(tokenizer.convert_ids_to_tokens(Encoder.of(tokenizer).opening))
         dtype = "<u2" if len(tokenizer) <= 1 << 16 else "<i4"
         folder = indexer.share(source.write_tokenizer)
-        settings = StreamSettings(folder, data.text_column, fraction, opening, tokenizer.eos_token, dtype)
+        settings = StreamSettings(
+            folder, data.text_column, fraction, opening, tokenizer.eos_token, dtype, indexer.version
+        )
         return index_streams(indexer, files, settings)
 
     @override
@@ -76,7 +78,7 @@ class Gpt(CausalRecipe[Config]):
         return demo.write(folder)
 
 
-def _find(indexer: Indexer, key: str, location: str) -> list[DataFile]:
+def _find(indexer: Indexer, key: str, location: str) -> tuple[splits.Files, splits.Files]:
     """A file that is named, or matched by its ending as in `src/**/*.py`, is text whatever that ending is."""
     is_file = storage.exists(location) and not storage.is_folder(location)
     by_ending = not storage.exists(location) and storage.name(location).rpartition("*")[2].startswith(".")
@@ -85,6 +87,4 @@ def _find(indexer: Indexer, key: str, location: str) -> list[DataFile]:
         raise InputError(f"{key}: {unread[0].location}: save records as .jsonl or .parquet, or name a text file .txt")
     if with_suffix(files, tables.SUFFIXES):  # a data set from the hub describes itself
         files = [file for file in files if storage.name(file.name).lower() != "readme.md"]
-    if others := sorted({file.name for file in indexer.find(key, location, ("",))} - {file.name for file in files}):
-        indexer.notices.append(f"{key}: {len(others):,} of its files are not read as text; the first: {others[0]}")
-    return files
+    return splits.by_name(indexer, files)

@@ -16,6 +16,7 @@ PIECE_BYTES = 4 << 20
 _LOOK_AHEAD = 1 << 12
 _BEFORE_WORD = re.compile(rb"(?<=[^\x00-\x20]) [!-;=-\x7f\xc3-\xe0\xe4-\xff]")
 _BEFORE_CHARACTER = re.compile(rb"[^\n\x80-\xbf]|(?<!\r)\n|\Z")
+_BAD_BYTE = re.compile("[\0\udc80-\udcff]")
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -39,6 +40,7 @@ class Range:
     start: int
     stop: int
     share: float
+    version: int
 
     @property
     def size(self) -> int:
@@ -52,18 +54,27 @@ class Range:
         found = _BEFORE_WORD.search(ahead, 1) or _BEFORE_CHARACTER.search(ahead, 1)
         return at - 1 + found.start() if found else at
 
+    def _good_lines(self, content: bytes, at: int, problems: list[str]) -> Iterator[str]:
+        for line in content.splitlines(keepends=True):
+            if bad := _BAD_BYTE.search(text := line.decode(errors="surrogateescape")):
+                offset = len(text[: bad.start()].encode())
+                cause = f"byte {line[offset]:#04x} at offset {at + offset:,}, in a line of {len(line):,} bytes"
+                problems.append(f"{self.file.location}: not UTF-8 ({cause}); save the file as UTF-8")
+            else:
+                yield text
+            at += len(line)
+
     def texts(self, problems: list[str]) -> Iterator[Text]:
         start, stop = self._aligned(self.start), self._aligned(self.stop)
         (content,) = storage.read_ranges(self.file.location, [(start, stop - start)])
-        try:
-            text = content.decode()
-        except UnicodeDecodeError as error:
-            cause = f"byte {content[error.start]:#04x} at offset {start + error.start:,}"
-            problems.append(f"{self.file.location}: not UTF-8 ({cause}); save the file as UTF-8")
+        if content.count(b"\0") > len(content) // 64 or content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            problems.append(f"{self.file.location}: not UTF-8 text (it has zero bytes or a mark, as UTF-16 does)")
             return
-        if "\0" in text:
-            problems.append(f"{self.file.location}: not UTF-8 text (it has zero bytes, as UTF-16 does)")
-            return
+        text = content.decode(errors="replace")
+        if "\0" in text or ("\ufffd" in text and text.encode() != content):
+            text = "".join(self._good_lines(content, start, problems))
+            if self.version == 1:
+                return
         text = text.replace(codecs.BOM_UTF8.decode(), "").replace("\r\n", "\n").replace("\r", "\n")
         cut, first, last = int(len(text) * (1 - self.share)), start == 0, stop == self.file.size
         if cut:
@@ -97,14 +108,14 @@ class Records:
 type Piece = Range | Records
 
 
-def _ranges(file: DataFile, tail: float) -> Iterator[Range]:
+def _ranges(file: DataFile, tail: float, version: int) -> Iterator[Range]:
     count = -(-file.size // PIECE_BYTES)
     for number in range(count):
         share = min(1.0, max(0.0, tail * count - (count - 1 - number)))
-        yield Range(file, file.size * number // count, file.size * (number + 1) // count, share)
+        yield Range(file, file.size * number // count, file.size * (number + 1) // count, share, version)
 
 
-def pieces(files: Sequence[DataFile], column: str, fraction: float) -> list[Piece]:
+def pieces(files: Sequence[DataFile], column: str, fraction: float, version: int) -> list[Piece]:
     """A text file gives its tail to validation, unless it is small enough to be held out whole, or kept whole."""
     found: list[Piece] = []
     small = fraction * sum(file.size for file in files)
@@ -116,7 +127,7 @@ def pieces(files: Sequence[DataFile], column: str, fraction: float) -> list[Piec
                 for at, part in enumerate(parts, len(found))
             ]
         else:
-            found += _ranges(file, _is_held_out(number, fraction) if file.size <= small else fraction)
+            found += _ranges(file, _is_held_out(number, fraction) if file.size <= small else fraction, version)
     return found
 
 

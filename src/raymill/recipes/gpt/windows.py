@@ -28,6 +28,7 @@ class StreamSettings:
     opening: str  # what the tokenizer puts before a document, such as a BOS
     closing: str
     dtype: str
+    version: int
 
 
 def _batches(found: Iterator[texts.Text]) -> Iterator[list[texts.Text]]:
@@ -89,7 +90,7 @@ def index_streams(indexer: Indexer, files: Sequence[DataFile], settings: StreamS
     """The training and the validation stream."""
 
     def tasks() -> list[Any]:
-        groups = texts.grouped(texts.pieces(files, settings.column, settings.fraction))
+        groups = texts.grouped(texts.pieces(files, settings.column, settings.fraction, settings.version))
         return [partial(_tokenize, group, settings) for group in groups] or [partial(_tokenize, [], settings)]
 
     index = indexer.scan(files, settings, tasks)

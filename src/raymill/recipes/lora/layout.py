@@ -7,7 +7,7 @@ from typing import Literal
 from raymill import storage
 from raymill.data.files import DataFile, with_suffix
 from raymill.data.index import Indexer
-from raymill.data.splits import own_split
+from raymill.data.splits import by_name
 from raymill.errors import InputError
 from raymill.formats import tables
 from raymill.recipes.lora import pretokenized, songs
@@ -47,10 +47,10 @@ def find(indexer: Indexer, key: str, location: str, genres: Sequence[str] | None
     if genres and key == "data.path":
         raise InputError(f"data.genres: {location} has no _DadaGP_all_metadata.json to look them up in")
     if with_suffix(files, (".arrow",)):
-        return Layout("ids", *own_split(indexer, pretokenized.shards(files)))
+        return Layout("ids", *by_name(indexer, pretokenized.shards(files)))
     beside = set(_named(files, *_NOT_DATA))
     files = [file for file in files if file not in beside]
     text = with_suffix(files, tables.SUFFIXES)
     if text and (others := [file for file in files if file not in set(text)]):
         raise InputError(f"{key}: holds both {text[0].name} and {others[0].name}; name one kind, as in folder/*.jsonl")
-    return Layout("text" if text else "songs", *own_split(indexer, files), event_lists)
+    return Layout("text" if text else "songs", *by_name(indexer, files), event_lists)

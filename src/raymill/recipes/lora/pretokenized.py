@@ -12,7 +12,7 @@ from raymill import storage
 from raymill.data.files import DataFile, with_suffix
 from raymill.data.index import Indexer, Part
 from raymill.errors import InputError, blame
-from raymill.recipes.causal.text import TokenWriter, stored_tokens
+from raymill.recipes.causal.text import TokenWriter, stored_tokens, too_long
 from raymill.recipes.causal.tokens import StoredTokens
 
 _COLUMNS = ("input_ids", "attention_mask", "labels")
@@ -23,6 +23,8 @@ _IGNORED = -100
 class IdSettings:
     vocabulary: int
     max_length: int
+    context: int | None
+    version: int
 
 
 def shards(files: Sequence[DataFile]) -> list[DataFile]:
@@ -82,10 +84,14 @@ def _copy(location: str, settings: IdSettings, target: str) -> Part:
         for number, row in enumerate(_rows(location)):
             try:
                 tokens = _example(row, settings.vocabulary)
+                # An answer is not cut off from its prompt.
+                whole = settings.version > 1 and (tokens[1:] < 0).any()
+                if whole and settings.context and len(tokens) > settings.context:
+                    raise InputError(too_long(len(tokens), settings.context))
             except InputError as error:
                 writer.problems.append(f"{location}: row {number + 1}: {error}")
                 continue
-            blocks = [tokens[at : at + stride + 1] for at in range(0, len(tokens) - 1, stride)]
+            blocks = [tokens] if whole else [tokens[at : at + stride + 1] for at in range(0, len(tokens) - 1, stride)]
             if not (labelled := [block for block in blocks if (block[1:] >= 0).any()]):
                 writer.leave_out(number)
             for block in labelled:

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePath
 from typing import Any, override
 
 import numpy as np
 
 from raymill import storage
-from raymill.data.examples import Corpus, Examples, split
+from raymill.data import splits
+from raymill.data.examples import Corpus, Examples
 from raymill.data.files import DataFile
 from raymill.data.index import Indexer
-from raymill.data.splits import apart_from
 from raymill.errors import InputError
+from raymill.recipes.causal import prompts
 from raymill.recipes.causal.encoding import Encoder
 from raymill.recipes.causal.model import CausalLM
 from raymill.recipes.causal.recipe import CausalRecipe
@@ -29,39 +31,36 @@ class Lora(CausalRecipe[Config]):
 
     @override
     def index(self, indexer: Indexer) -> Corpus:
-        data, source = self.config.data, self.open_source()
-        found = layout.find(indexer, "data.path", data.path, data.genres)
-        val_kind = found.kind
-        if data.val_path:
-            val_kind, files = self._validation_files(indexer, "data.val_path", data.val_path)
-            found = replace(found, train=apart_from(found.train, files), val=files)
+        data, source, layouts = self.config.data, self.source_to_train(indexer), dict[str, Layout]()
+        files, val_files = splits.choose(indexer, data, partial(self._find, indexer, layouts))
+        found = replace(layouts["data.path"], train=files, val=val_files)
+        val_kind = layouts.get("data.val_path", found).kind
         if not found.train:
             chosen = f" of data.genres ({', '.join(data.genres)})" if data.genres else ""
             raise InputError(f"data.path: {data.path} holds no training data{chosen}")
         if data.extend_tokenizer:
             self._extend(indexer, found if val_kind == "songs" else replace(found, val=[]), source)
-        train_examples, documents = self._examples(indexer, found.kind, found.train, source)
+        train, documents = self._examples(indexer, found.kind, found.train, source)
         source.notes["songs"] = found.kind == "songs"
-        if found.kind == "songs" and len(train_examples):
-            first_block = source.tokenizer.decode(
-                train_examples.read(np.array([0]), 0)[0][:-1], skip_special_tokens=True
-            )
+        if found.kind == "songs" and len(train):
+            first_block = source.tokenizer.decode(train.read(np.array([0]), 0)[0][:-1], skip_special_tokens=True)
             source.notes["first_events"] = composing.header(first_block.split())
-        if not found.val:
-            return Corpus(*split(train_examples, data.val_fraction, documents), indexer.share(source.write))
-        val = self._examples(indexer, val_kind, found.val, source)[0]
-        return Corpus(train_examples, val, indexer.share(source.write))
+        val = self._examples(indexer, val_kind, found.val, source)[0] if found.val else None
+        return self.corpus(indexer, source, train, documents, val)
 
     @override
-    def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
-        return self._examples(indexer, *self._validation_files(indexer, key, location), source)[0]
+    def validation(self, indexer: Indexer, location: str) -> Examples:
+        layouts: dict[str, Layout] = {}
+        files = splits.validation_files(indexer, partial(self._find, indexer, layouts), "--data", location)
+        return self._examples(indexer, layouts["--data"].kind, files, self.open_source(indexer))[0]
 
-    def _validation_files(self, indexer: Indexer, key: str, location: str) -> tuple[Any, list[DataFile]]:
-        """Of a data set that has a split, its validation part."""
-        found = layout.find(indexer, key, location, self.config.data.genres)
-        if not (found.val or found.train):
+    def _find(
+        self, indexer: Indexer, layouts: dict[str, Layout], key: str, location: str
+    ) -> tuple[splits.Files, splits.Files]:
+        found = layouts[key] = layout.find(indexer, key, location, self.config.data.genres)
+        if key != "data.path" and not (found.val or found.train):
             raise InputError(f"{key}: {location} holds no examples")
-        return found.kind, found.val or found.train
+        return found.train, found.val
 
     def _extend(self, indexer: Indexer, found: Layout, source: Source) -> None:
         if found.kind != "songs":
@@ -79,7 +78,9 @@ class Lora(CausalRecipe[Config]):
             return self.index_text(indexer, files, source)
         length = self.row_length(source)
         if kind == "ids":
-            return pretokenized.index_ids(indexer, files, pretokenized.IdSettings(len(source.tokenizer), length))
+            return pretokenized.index_ids(
+                indexer, files, pretokenized.IdSettings(len(source.tokenizer), length, source.context, indexer.version)
+            )
         encoder, tokenizer = Encoder.of(source.tokenizer), indexer.share(source.write_tokenizer)
         opening, column = encoder.opening or [encoder.eos], self.config.data.text_column
         return blocks.index_songs(indexer, files, blocks.BlockSettings(tokenizer, column, length, opening, encoder.eos))
@@ -100,10 +101,14 @@ class Lora(CausalRecipe[Config]):
             return
         if output and len(inputs) > 1:
             raise InputError("--output: names the file of one song, and there are several inputs")
+        if output and PurePath(output).suffix.lower() not in ("", ".txt"):
+            raise InputError(f"--output: a song is written as text, one event a line; name a .txt file, not {output}")
         if output and storage.exists(output):
             raise InputError(f"--output: {output} exists")
         for prompt in inputs or [settings.prompt]:
             is_file = bool(inputs) and prompt.lower().endswith(".txt")
+            if inputs and not is_file and prompts.file_named(prompt):
+                raise InputError(f"{prompt}: a song is read from a .txt file with one event a line")
             events = songs.read_events(storage.resolve(prompt)) if is_file else prompt.split()
             song = "\n".join(composing.compose(model, events, settings))
             if output:

@@ -16,7 +16,7 @@ from raymill.data.spans import Spans
 from raymill.errors import InputError, blame
 from raymill.formats import tables, zips
 from raymill.recipes.causal.encoding import load_encoder
-from raymill.recipes.causal.text import too_long
+from raymill.recipes.causal.text import refuse_beyond, too_long
 from raymill.recipes.multipack.speech import PromptFormat, Utterances, read_codes
 
 _SHARD = re.compile(r"(.+?)-(train|dev|validation|test)(?![a-z])")
@@ -108,6 +108,7 @@ def _rows(group: Group, entries: _Entries, settings: SpeechSettings, problems: l
                 if isinstance(record, InputError):
                     raise record
                 path, transcript = (tables.text_field(record, column) for column in columns)
+                refuse_beyond(settings.context, transcript, settings.assets)
                 yield _Row(piece, number, entries.find(path), path.replace("\\", "/"), transcript)
             except InputError as error:
                 problems.append(f"{piece.where(number)}: {error}")

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, override
 import numpy as np
 
 from raymill import storage
+from raymill.data import splits
 from raymill.data.examples import Corpus, Examples
 from raymill.data.files import DataFile, find_files, with_suffix
 from raymill.data.index import Indexer
-from raymill.data.splits import split_files, validation_files
 from raymill.engine.recipe import Goal, Scores, Scoring
-from raymill.errors import InputError, blame
+from raymill.errors import InputError, blame, notify
 from raymill.formats import tables, zips
 from raymill.recipes.causal.encoding import plain_backend
 from raymill.recipes.causal.model import CausalLM
@@ -26,7 +26,6 @@ from raymill.recipes.multipack.settings import Config
 from raymill.recipes.multipack.speech import PromptFormat, Utterances
 
 _SUFFIXES = (*tables.SUFFIXES, ".zip")
-_UNREAD_SUFFIXES = (".json", ".gz", ".zst", ".csv", ".tsv", ".txt", ".arrow", ".tar")
 
 
 class Multipack(CausalRecipe[Config]):
@@ -36,49 +35,42 @@ class Multipack(CausalRecipe[Config]):
 
     @override
     def index(self, indexer: Indexer) -> Corpus:
-        files, source = self._find(indexer, "data.path", self.config.data.path), self.open_source()
+        files, val_files = splits.choose(indexer, self.config.data, partial(self._find, indexer))
+        source = self.source_to_train(indexer)
         if not self._is_speech(files):
             source.notes.pop("speech", None)
-            files, val_files = split_files(indexer, files, self.config.data.val_path, partial(self._find, indexer))
-            texts, documents = self.index_text(indexer, files, source)
-            if not val_files:
-                return self.corpus(indexer, source, texts, documents)
-            return Corpus(texts, self.index_text(indexer, val_files, source)[0], indexer.share(source.write))
-        groups = self._groups("data.path", files)
-        if not (training := [group for group in groups if group.split == "train"]):
-            raise InputError(f"data.path: {self.config.data.path} holds no {{locale}}-train.parquet")
-        train = self._utterances(indexer, training, source)
-        dev = [group for group in groups if group.split == "dev" and not self.config.data.val_path]
-        val = self._utterances(indexer, dev, source) if dev else None
-        source.notes["longest_transcript"] = int(train.transcripts.size.max(initial=0)) // 4
-        if dev:
-            return Corpus(train, val, indexer.share(source.write))
-        # Transcripts of one recording stay on one side of a split.
-        return self.corpus(indexer, source, train, train.entries.file << 44 | train.entries.offset)
+            train, groups = self.index_text(indexer, files, source)
+        else:
+            train = utterances = self._utterances(indexer, files, source)
+            source.notes["longest_transcript"] = int(utterances.transcripts.size.max(initial=0)) // 4
+            groups = (
+                utterances.entries.file << 44 | utterances.entries.offset
+            )  # a recording's transcripts stay together
+        val = self._validation(indexer, val_files, source) if val_files else None
+        return self.corpus(indexer, source, train, groups, val)
 
     @override
-    def examples_at(self, indexer: Indexer, key: str, location: str, source: Source) -> Examples:
-        files = self._find(indexer, key, location)
-        if self._is_speech(files) != ("speech" in source.notes):
-            raise InputError(f"{key}: {location} and the training data should both be speech or both be text")
-        if not self._is_speech(files):
-            return self.index_text(indexer, validation_files(indexer, files), source)[0]
-        groups = self._groups(key, files)
-        split = next(name for name in ("dev", "test", "train") if any(group.split == name for group in groups))
-        chosen = [group for group in groups if group.split == split]
-        indexer.notices.append(f"{key}: validating on the {split} split of {len(chosen)} of its locales")
-        return self._utterances(indexer, chosen, source)
+    def validation(self, indexer: Indexer, location: str) -> Examples:
+        files = splits.validation_files(indexer, partial(self._find, indexer), "--data", location)
+        return self._validation(indexer, files, self.open_source(indexer))
 
-    def _find(self, indexer: Indexer, key: str, location: str) -> list[DataFile]:
-        """The files to read. The user is told of others that look like data."""
+    def _validation(self, indexer: Indexer, files: Sequence[DataFile], source: Source) -> Examples:
+        if (is_speech := self._is_speech(files)) != ("speech" in source.notes):
+            raise InputError(f"{files[0].location} and the training data should both be speech or both be text")
+        return self._utterances(indexer, files, source) if is_speech else self.index_text(indexer, files, source)[0]
+
+    def _find(self, indexer: Indexer, key: str, location: str) -> tuple[splits.Files, splits.Files]:
         files = indexer.find(key, location, _SUFFIXES)
-        files = corpus.shards(files) or files if self._is_speech(files) else with_suffix(files, tables.SUFFIXES)
-        if unread := set(indexer.find(key, location, (*_SUFFIXES, *_UNREAD_SUFFIXES))) - set(files):
-            first = min(file.name for file in unread)
-            indexer.notices.append(
-                f"{key}: {len(unread):,} of its files are not read, by their names; the first: {first}"
-            )
-        return files
+        if not self._is_speech(files):
+            return splits.by_name(indexer, with_suffix(files, tables.SUFFIXES))
+        groups = self._groups(key, files)
+        train, dev, test = (
+            [file for group in groups if group.split == split for file in (*group.tables, *group.archives)]
+            for split in ("train", "dev", "test")
+        )
+        if key == "data.path" and not train:
+            raise InputError(f"data.path: {location} holds no {{locale}}-train.parquet")
+        return train, dev if key == "data.path" else dev or test
 
     def _is_speech(self, files: Sequence[DataFile]) -> bool:
         """By the first record, so that a speech corpus without its zips is not read as text."""
@@ -116,14 +108,14 @@ class Multipack(CausalRecipe[Config]):
         end = probe.index(start + 1)
         return PromptFormat(start, data.speech_vocab, probe[1:end], probe[end + 1 :])
 
-    def _utterances(self, indexer: Indexer, groups: Sequence[corpus.Group], source: Source) -> Utterances:
+    def _utterances(self, indexer: Indexer, files: Sequence[DataFile], source: Source) -> Utterances:
         data, prompt_format = self.config.data, self._prompt_format(source)
         source.notes["speech"] = asdict(prompt_format)
         tokenizer = indexer.share(source.write_tokenizer)
         options = corpus.SpeechSettings(
             tokenizer, data.path_column, data.transcript_column, prompt_format, source.context
         )
-        return corpus.index_speech(indexer, groups, options, data.max_length)
+        return corpus.index_speech(indexer, corpus.groups(files), options, data.max_length)
 
     @override
     def scoring(self, assets: Path) -> Scoring | None:
@@ -153,7 +145,9 @@ class Multipack(CausalRecipe[Config]):
         prompts = [_prompt(file, prompt_format, model.context) for file in files]
         for at in range(0, len(files), transcription.GROUP):
             transcripts = transcription.transcribe(model, prompts[at : at + transcription.GROUP])
-            for file, transcript in zip(files[at:], transcripts, strict=False):
+            for file, (transcript, ended) in zip(files[at:], transcripts, strict=False):
+                if not ended:
+                    notify(f"{file.location}: the transcript is cut off: the model had not ended it within its limit")
                 yield f"{file.name}\t{' '.join(transcript.split())}" if len(files) > 1 else transcript
 
     @classmethod

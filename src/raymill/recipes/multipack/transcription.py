@@ -1,5 +1,6 @@
 """Speech codes to text, and how far the text is from a reference."""
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,18 +14,31 @@ from raymill.recipes.causal.model import CausalLM
 GROUP = 16
 
 
-def transcribe(model: CausalLM, prompts: Sequence[np.ndarray]) -> list[str]:
-    longest = max(map(len, prompts))
+def transcribe(model: CausalLM, prompts: Sequence[np.ndarray]) -> list[tuple[str, bool]]:
+    """Each transcript as it is when made alone, and whether the model ended it."""
+    rooms = [model.context - len(prompt) + 1 if model.context else sys.maxsize for prompt in prompts]
     # Room for any real transcript, and an end for a model that has not learnt to stop.
-    length = max(longest, 2 * model.notes.get("longest_transcript", 0))
-    length = min(length, model.context - longest + 1) if model.context else length
-    rows = sampling.complete(model, [prompt.tolist() for prompt in prompts], length)
-    return [text.strip() for text in model.encoder.backend.decode_batch(rows)]
+    most = 2 * model.notes.get("longest_transcript", 0)
+    limits = [min(room, max(len(prompt), most)) for prompt, room in zip(prompts, rooms, strict=True)]
+    found: dict[int, list[int]] = {}
+    while waiting := [at for at in range(len(prompts)) if at not in found]:
+        # Padding would change the result of a model that cannot be packed.
+        batch = waiting if model.packed else waiting[:1]
+        # The longest prompt ends a batch at the context's end. Those that were still going are then done without it.
+        length = min(max(limits[at] for at in batch), *(rooms[at] for at in batch))
+        for at, row in zip(
+            batch, sampling.complete(model, [prompts[at].tolist() for at in batch], length), strict=True
+        ):
+            if row[-1] in model.end_tokens or len(row) >= limits[at]:
+                found[at] = row[: limits[at]]
+    rows = [row for _, row in sorted(found.items())]
+    texts = model.encoder.backend.decode_batch(rows)
+    return [(text.strip(), row[-1] in model.end_tokens) for text, row in zip(texts, rows, strict=True)]
 
 
 def score(model: CausalLM, examples: list[np.ndarray]) -> Scores:
     """Edits between the model's transcripts and the labels. Case and punctuation count; runs of spaces do not."""
-    results = transcribe(model, [~example[example < 0] for example in examples])
+    results = [text for text, _ in transcribe(model, [~example[example < 0] for example in examples])]
     references = model.encoder.backend.decode_batch([example[example >= 0].tolist() for example in examples])
     sums: Counter[str] = Counter()
     for result, reference in zip(results, references, strict=True):

@@ -1,6 +1,8 @@
-"""Sound to spectrogram frames. Frame n is centred on second n / 100."""
+"""Sound to spectrogram frames. Frame n is centred on sample `n * hop`."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
 from functools import cache
 from typing import Any
 
@@ -13,7 +15,6 @@ from raymill.recipes.seq2seq.notes import KEYS
 
 RATE, HOP, FFT = 12_800, 128, 2048
 FRAME_RATE = RATE // HOP
-SETTINGS = {"sample_rate": RATE, "hop": HOP, "fft": FFT, "log_floor": FLOOR}
 SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
 MAX_SECONDS = 6 * 3600
 MAX_MELS = 768
@@ -24,6 +25,20 @@ _CQT_BLOCK_FRAMES = 12_000
 # For each bin per key, the lowest key has a window of 63 frames. Blocks overlap by twice that.
 _CQT_MARGIN = 128
 _LOWEST_HERTZ = 27.5
+# What libsndfile notes of a file that ends before its stated length. A WAV file from a pipe states 2 GiB or more.
+_SHORT_CHUNK = re.compile(r"(?:data|SSND) : (\d+) \(should be (\d+)\)")
+_CUT_NOTES = ("lacks an end-of-stream bit", "does not match value from 'ds64'")
+_UNSTATED_BYTES = 0x7FFF0000
+
+
+@dataclass(frozen=True)
+class Spectrogram:
+    sample_rate: int
+    hop: int
+    fft: int
+
+
+PREPARED = Spectrogram(RATE, HOP, FFT)
 
 
 def _blocks(sound: Any) -> Iterator[np.ndarray]:
@@ -37,8 +52,21 @@ def _frames_are_left(file: Any) -> bool:
     return bool(left > max(_MP3_SLACK, file.size() // 1000) and int.from_bytes(file.read(2)) >> 5 == _MP3_SYNC)
 
 
-def read_sound(location: str) -> np.ndarray:
-    """An audio file's samples, mixed to one channel, at `RATE`."""
+def _is_cut_short(sound: Any, decoded: int, head: bytes) -> bool:
+    if sound.format == "MP3":  # without one of these headers, its length is only libsndfile's guess
+        return decoded < sound.frames - _MP3_SLACK and any(tag in head for tag in (b"Xing", b"Info", b"VBRI"))
+    chunk = _SHORT_CHUNK.search(sound.extra_info)
+    return bool(chunk and int(chunk[2]) < int(chunk[1]) < _UNSTATED_BYTES) or any(
+        note in sound.extra_info for note in _CUT_NOTES
+    )
+
+
+def _refuse(problem: str) -> None:
+    raise InputError(problem)
+
+
+def read_sound(location: str, rate: int = RATE, if_cut_short: Callable[[str], None] = _refuse) -> np.ndarray:
+    """An audio file's samples, mixed to one channel, at this rate."""
     with needs_extra("audio"):
         import soundfile
         import soxr
@@ -47,7 +75,7 @@ def read_sound(location: str) -> np.ndarray:
         blame(f"{location}: not readable as audio", soundfile.SoundFileError, OSError),
         soundfile.SoundFile(file, "r") as sound,
     ):
-        stream, parts, count = soxr.ResampleStream(sound.samplerate, RATE, 1), [], 0
+        stream, parts, count = soxr.ResampleStream(sound.samplerate, rate, 1), [], 0
         for block in _blocks(sound):
             if (count := count + len(block)) > MAX_SECONDS * sound.samplerate:
                 raise InputError(f"it is longer than {MAX_SECONDS // 3600} hours")
@@ -60,15 +88,18 @@ def read_sound(location: str) -> np.ndarray:
         samples = np.concatenate([*parts, stream.resample_chunk(np.zeros(0, np.float32), last=True)])
         if not len(samples) or not np.isfinite(samples).all():
             raise InputError("it holds samples that are not finite" if len(samples) else "it holds no samples")
+        cut = _is_cut_short(sound, count, file.read_at(min(file.size(), 1 << 20), 0))
+    if cut:
+        if_cut_short(f"{location}: was cut short, and ends after {len(samples) / rate:.1f} s")
     return samples
 
 
 @cache
-def _mel_filters(bins: int) -> np.ndarray:
+def _mel_filters(bins: int, rate: int, fft: int) -> np.ndarray:
     """librosa's default filters. These need no extra, so the demo runs without it."""
     from transformers.audio_utils import mel_filter_bank
 
-    return np.asarray(mel_filter_bank(FFT // 2 + 1, bins, 0, RATE / 2, RATE, "slaney", "slaney"), np.float32)
+    return np.asarray(mel_filter_bank(fft // 2 + 1, bins, 0, rate / 2, rate, "slaney", "slaney"), np.float32)
 
 
 def _window(samples: np.ndarray, start: int, stop: int) -> np.ndarray:
@@ -79,20 +110,24 @@ def _window(samples: np.ndarray, start: int, stop: int) -> np.ndarray:
     return window
 
 
-def _mel_power(samples: np.ndarray, first: int, count: int, bins: int) -> np.ndarray:
-    sound = _window(samples, first * HOP - FFT // 2, (first + count - 1) * HOP + FFT // 2)
-    frames = np.lib.stride_tricks.sliding_window_view(sound, FFT)[::HOP] * np.hanning(FFT + 1)[:-1].astype(np.float32)
+def _mel_power(samples: np.ndarray, first: int, count: int, bins: int, settings: Spectrogram) -> np.ndarray:
+    rate, hop, fft = astuple(settings)
+    sound = _window(samples, first * hop - fft // 2, (first + count - 1) * hop - fft // 2 + fft)
+    frames = np.lib.stride_tricks.sliding_window_view(sound, fft)[::hop] * np.hanning(fft + 1)[:-1].astype(np.float32)
     spectrum = np.fft.rfft(frames)
-    return (spectrum.real**2 + spectrum.imag**2) @ _mel_filters(bins)
+    return (spectrum.real**2 + spectrum.imag**2) @ _mel_filters(bins, rate, fft)
 
 
-def _cqt(samples: np.ndarray, first: int, count: int, bins: int) -> np.ndarray:
+def _cqt(samples: np.ndarray, first: int, count: int, bins: int, settings: Spectrogram) -> np.ndarray:
     with needs_extra("audio"):
         import librosa
-    margin = _CQT_MARGIN * (bins // KEYS)
-    sound = _window(samples, (first - margin) * HOP, (first + count + margin) * HOP)
+
+    rate, hop, _ = astuple(settings)
+    margin = _CQT_MARGIN * (bins // KEYS) * -(-rate // (hop * FRAME_RATE))
+    sound = _window(samples, (first - margin) * hop, (first + count + margin) * hop)
     options: dict[str, Any] = {"fmin": _LOWEST_HERTZ, "n_bins": bins, "bins_per_octave": 12 * bins // KEYS}
-    return np.abs(librosa.cqt(sound, sr=RATE, hop_length=HOP, **options)).T[margin : margin + count]
+    with blame("generate.sample_rate", librosa.ParameterError):
+        return np.abs(librosa.cqt(sound, sr=rate, hop_length=hop, **options)).T[margin : margin + count]
 
 
 def check_layout(layout: Layout) -> None:
@@ -102,15 +137,17 @@ def check_layout(layout: Layout) -> None:
         raise InputError(f"an FFT of {FFT} fills 1 to {MAX_MELS} mel bins, and not {layout.bins}")
 
 
-def count_segments(samples: np.ndarray, frames: int) -> int:
-    return -(-(len(samples) // HOP + 1) // frames)
+def count_segments(samples: np.ndarray, frames: int, hop: int = HOP) -> int:
+    return -(-(len(samples) // hop + 1) // frames)
 
 
-def segments(samples: np.ndarray, layout: Layout, count: int | None = None) -> Iterator[np.ndarray]:
+def segments(
+    samples: np.ndarray, layout: Layout, count: int | None = None, settings: Spectrogram = PREPARED
+) -> Iterator[np.ndarray]:
     """Blocks `[segments, frames, bins]` that do not overlap and cover the sound. Silence fills the last segment."""
     check_layout(layout)
     transform, block = (_cqt, _CQT_BLOCK_FRAMES) if layout.features == "log_cqt" else (_mel_power, _BLOCK_FRAMES)
-    count, step = count or count_segments(samples, layout.frames), max(1, block // layout.frames)
+    count, step = count or count_segments(samples, layout.frames, settings.hop), max(1, block // layout.frames)
     for at in range(0, count, step):
-        values = transform(samples, at * layout.frames, min(step, count - at) * layout.frames, layout.bins)
+        values = transform(samples, at * layout.frames, min(step, count - at) * layout.frames, layout.bins, settings)
         yield np.log(values + np.float32(FLOOR)).reshape(-1, layout.frames, layout.bins)

@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from raymill.data.examples import Examples, held_out, split
+from raymill.data import splits
+from raymill.data.examples import Examples, held_out, held_out_groups
 from raymill.data.files import DataFile
 from raymill.data.index import Index, Indexer, Part
 from raymill.data.records import Records, index_records, record_files
-from raymill.data.splits import split_files, validation_files
 from raymill.errors import InputError, blame
 from raymill.formats import tfexample
 from raymill.recipes.seq2seq import inventory
@@ -106,11 +106,11 @@ def _usable(indexer: Indexer, segments: Segments, data: Data, grouped: bool) -> 
     return segments.subset(every["id"]), every["recording"] if feature else None
 
 
-def _files(indexer: Indexer, key: str, location: str) -> list[DataFile]:
+def _files(indexer: Indexer, key: str, location: str) -> tuple[splits.Files, splits.Files]:
     files = record_files(indexer, key, location)
     with blame(key):
         inventory.check(location, files)
-    return files
+    return splits.by_name(indexer, files)
 
 
 def _segments(indexer: Indexer, files: Sequence[DataFile], data: Data, known: Layout | None) -> Segments:
@@ -121,29 +121,45 @@ def _segments(indexer: Indexer, files: Sequence[DataFile], data: Data, known: La
 
 
 def _validation(indexer: Indexer, files: Sequence[DataFile], data: Data, layout: Layout) -> Examples:
-    return _usable(indexer, _segments(indexer, files, data, layout), data, grouped=False)[0]
+    segments = _segments(indexer, files, data, layout)
+    examples = _usable(indexer, segments, data, grouped=False)[0]
+    if not data.skip_bad:  # the final evaluation must not be the first to meet a bad record
+        _survey(indexer, segments, None, np.arange(len(segments)))
+    return examples
 
 
 def validation_at(indexer: Indexer, location: str, data: Data, layout: Layout) -> Examples:
-    return _validation(indexer, validation_files(indexer, _files(indexer, "--data", location)), data, layout)
+    return _validation(
+        indexer, splits.validation_files(indexer, partial(_files, indexer), "--data", location), data, layout
+    )
 
 
-def index(indexer: Indexer, data: Data, known: Layout | None) -> tuple[Examples, Examples | None, Layout]:
-    """The training and validation examples, and what they hold. `known` is what an earlier model was trained on."""
-    find = partial(_files, indexer)
-    files, val_files = split_files(indexer, find("data.path", data.path), data.val_path, find)
+def _held_out(indexer: Indexer, count: int, fraction: float, recordings: np.ndarray | None) -> np.ndarray:
+    if recordings is None:  # neighbouring records come from the same recording, so a tail shares one at most
+        return np.sort(held_out(count, fraction))
+    if not (val := held_out_groups(recordings, fraction)).any():
+        indexer.notices.append("there is only one recording, so nothing is held out; see data.val_path")
+    return val
+
+
+def index(indexer: Indexer, data: Data, known: Layout | None) -> tuple[Examples, Examples | None, Layout, bool]:
+    """The training and validation examples, what they hold, and whether `prepare` wrote them.
+
+    `known` is what an earlier model was trained on.
+    """
+    files, val_files = splits.choose(indexer, data, partial(_files, indexer))
+    if not files:
+        raise InputError(f"data.path: {data.path} holds no training files")
     segments = _segments(indexer, files, data, known)
-    layout = segments.decoder.layout
+    layout, records = segments.decoder.layout, segments.records
     examples, recordings = _usable(indexer, segments, data, grouped=bool(data.val_fraction and not val_files))
     indexer.notices.append(f"each segment is {layout}")
+    ends = np.unique([0, len(records) - 1])
+    prepared = False not in records.attempt(ends, lambda content: DESCRIPTION in tfexample.decode(content))
     if val_files:
-        return examples, _validation(indexer, val_files, data, layout), layout
-    if recordings is not None:
-        train, val = split(examples, data.val_fraction, recordings)
-        if val is None:
-            indexer.notices.append("there is only one recording, so nothing is held out; see data.val_path")
-        return train, val, layout
-    # Neighbouring records come from the same recording, so a tail shares one recording at most.
-    ids = np.arange(len(examples))
-    cut = len(ids) - int(held_out(len(ids), data.val_fraction).sum())
-    return examples.subset(ids[:cut]), examples.subset(ids[cut:]) if cut < len(ids) else None, layout
+        return examples, _validation(indexer, val_files, data, layout), layout, prepared
+    if not (val := _held_out(indexer, len(examples), data.val_fraction, recordings)).any():
+        return examples, None, layout, prepared
+    if not data.skip_bad:
+        _survey(indexer, segments, None, np.flatnonzero(val))
+    return examples.subset(np.flatnonzero(~val)), examples.subset(np.flatnonzero(val)), layout, prepared

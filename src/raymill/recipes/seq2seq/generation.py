@@ -10,10 +10,10 @@ import numpy as np
 from raymill import storage
 from raymill.data.files import DataFile, find_files
 from raymill.data.records import find_record_files
-from raymill.errors import InputError, blame
+from raymill.errors import InputError, blame, notify
 from raymill.formats import tfexample, tfrecord
 from raymill.recipes.seq2seq import audio, decoding, midi, notes
-from raymill.recipes.seq2seq.layout import Decoder
+from raymill.recipes.seq2seq.layout import Decoder, Layout
 from raymill.recipes.seq2seq.model import Transcriber
 from raymill.recipes.seq2seq.settings import Generate
 
@@ -23,9 +23,21 @@ def _in_groups(model: Transcriber, segments: Iterator[np.ndarray], settings: Gen
         yield from decoding.transcribe(model, np.stack(group), settings)
 
 
-def transcribe_sound(model: Transcriber, samples: np.ndarray, settings: Generate) -> np.ndarray:
+def sound_settings(known: audio.Spectrogram | None, layout: Layout, keys: Generate) -> audio.Spectrogram | None:
+    """How to compute the model's frames from sound: as the keys say, or else as is known."""
+    fft = keys.n_fft or (audio.FFT if layout.features == "log_cqt" else None)
+    return (
+        audio.Spectrogram(keys.sample_rate, keys.hop_length, fft)
+        if keys.sample_rate and keys.hop_length and fft
+        else known
+    )
+
+
+def transcribe_sound(
+    model: Transcriber, samples: np.ndarray, settings: Generate, sound: audio.Spectrogram = audio.PREPARED
+) -> np.ndarray:
     """Rows of (frame, pitch)."""
-    frames, segments = model.layout.frames, chain.from_iterable(audio.segments(samples, model.layout))
+    frames, segments = model.layout.frames, chain.from_iterable(audio.segments(samples, model.layout, settings=sound))
     found = enumerate(_in_groups(model, segments, settings))
     return np.concatenate([np.add(notes.from_tokens(tokens, frames), (number * frames, 0)) for number, tokens in found])
 
@@ -55,10 +67,18 @@ def hears(model: Transcriber) -> bool:
 def to_midi_files(model: Transcriber, inputs: Sequence[str], output: str | None, settings: Generate) -> Iterator[str]:
     if not hears(model):
         raise InputError("this model is not for sound and piano notes; name TFRecord files, and it prints their tokens")
+    partly = (settings.sample_rate or settings.hop_length or settings.n_fft) is not None
+    if not (sound := sound_settings(None if partly else model.sound, model.layout, settings)):
+        raise InputError(
+            "say how the frames of this model's records were computed, with all of generate.sample_rate, "
+            f"generate.hop_length and generate.n_fft; `prepare` uses {audio.RATE}, {audio.HOP} and {audio.FFT}"
+        )
     files = [file for path in inputs for file in find_files(storage.resolve(path), audio.SUFFIXES)]
     for file, target in zip(files, _targets(files, output), strict=True):
-        onsets = transcribe_sound(model, audio.read_sound(file.location), settings)
-        storage.write_bytes(target, midi.to_midi(onsets, settings.note_seconds, settings.velocity))
+        onsets = transcribe_sound(model, audio.read_sound(file.location, sound.sample_rate, notify), settings, sound)
+        storage.write_bytes(
+            target, midi.to_midi(onsets, settings.note_seconds, settings.velocity, sound.sample_rate / sound.hop)
+        )
         yield f"{target}: {len(onsets):,} notes"
 
 

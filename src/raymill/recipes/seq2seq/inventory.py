@@ -11,7 +11,7 @@ from raymill.errors import InputError
 # In each folder of `prepare`'s output, for all the shards below it, so that a subfolder is a data set too.
 LIST = "raymill-shards.json"
 FORMAT = 1
-_PACKED = re.compile(r"\.gz(ip)?$", re.IGNORECASE)
+_PACKED = re.compile(r"\.(gz|gzip|zz|zlib)$", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\D*)")
 
 

@@ -1,6 +1,8 @@
 """MIDI files as onsets, and onsets as MIDI files."""
 
 import io
+from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -13,7 +15,23 @@ SUFFIXES = (".mid", ".midi")
 MAX_BYTES = 16 << 20
 _DRUMS = 9
 # At the default of two beats a second, a tick is a millisecond.
-_TICKS_PER_BEAT, _TICKS_PER_FRAME = 500, 1000 // FRAME_RATE
+_TICKS_PER_BEAT = 500
+_SET_TEMPO = 0x51
+
+
+def _parse(mido: Any, content: bytes) -> Any:
+    """mido refuses unknown chunks and odd key signatures, and loses the time before an unknown meta event."""
+    chunks, at = [], 0
+    while at < len(content):
+        start, at = at, at + 8 + int.from_bytes(content[at + 4 : at + 8])
+        chunks += [content[start:at]] * (not start or content.startswith(b"MTrk", start))
+    build = mido.midifiles.meta.build_meta_message
+
+    def only_tempo(kind: int, data: list[int], delta: int = 0) -> Any:
+        return build(kind, data, delta) if kind == _SET_TEMPO else mido.MetaMessage("text", time=delta)
+
+    with mock.patch("mido.midifiles.midifiles.build_meta_message", only_tempo):
+        return mido.MidiFile(file=io.BytesIO(b"".join(chunks)), clip=True)
 
 
 def read_onsets(location: str) -> tuple[np.ndarray, int]:
@@ -23,10 +41,10 @@ def read_onsets(location: str) -> tuple[np.ndarray, int]:
     if (size := storage.stat(location).size) > MAX_BYTES:
         raise InputError(f"{location}: has {size:,} bytes, and a MIDI file may have {MAX_BYTES:,}")
     content, onsets, drums, seconds = storage.read_bytes(location), [], 0, 0.0
-    causes = (OSError, ValueError, LookupError, TypeError, OverflowError, mido.KeySignatureError)
+    causes = (OSError, ValueError, LookupError, TypeError, OverflowError)
     with blame(f"{location}: not readable as MIDI", *causes):
         try:
-            song = mido.MidiFile(file=io.BytesIO(content), clip=True)
+            song = _parse(mido, content)
         except EOFError:
             raise InputError("it ends too early") from None
         if song.ticks_per_beat <= 0:
@@ -43,13 +61,13 @@ def read_onsets(location: str) -> tuple[np.ndarray, int]:
     return np.array(frames, np.int64).reshape(-1, 2), drums
 
 
-def to_midi(onsets: np.ndarray, note_seconds: float, velocity: int) -> bytes:
+def to_midi(onsets: np.ndarray, note_seconds: float, velocity: int, frame_rate: float = FRAME_RATE) -> bytes:
     """A note for each row of (frame, pitch). It ends early where its key is struck again."""
     with needs_extra("audio"):
         import mido
     events, next_strike = [], dict[int, int]()
     for frame, pitch in sorted(set(map(tuple, onsets.tolist())), reverse=True):
-        start = frame * _TICKS_PER_FRAME
+        start = round(frame * 1000 / frame_rate)
         stop = start + round(note_seconds * 1000)
         events += [(start, velocity, pitch), (min(stop, next_strike.get(pitch, stop)), 0, pitch)]
         next_strike[pitch] = start

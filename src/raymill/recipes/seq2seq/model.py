@@ -12,6 +12,7 @@ from raymill.ops.linear import Linear
 from raymill.ops.loss import cross_entropy
 from raymill.ops.segments import Bounds
 from raymill.recipes.seq2seq import t5
+from raymill.recipes.seq2seq.audio import Spectrogram
 from raymill.recipes.seq2seq.layout import Layout
 from raymill.recipes.seq2seq.settings import Model
 
@@ -50,6 +51,7 @@ class Transcriber(nn.Module):
         super().__init__()
         self.shape, self.layout, self.smoothing = shape, layout, smoothing
         self.frontend = frontend
+        self.sound: Spectrogram | None = None  # how its frames were computed, if that is known
         self.embedding = nn.Parameter(torch.randn(layout.tokens, shape.hidden))
         self.encoder = nn.ModuleList(t5.Layer(shape) for _ in range(shape.layers))
         self.decoder = nn.ModuleList(t5.DecoderLayer(shape) for _ in range(shape.layers))

@@ -39,13 +39,14 @@ class Seq2Seq(Recipe[Config, Transcriber]):
             with blame("model.init_from"):
                 known, scaling = weights.read_features(self.start)
                 weights.check_same_shape(self.config.model, known, self.start)
-        train, val, layout = corpus.index(indexer, self.config.data, known)
+        train, val, layout, prepared = corpus.index(indexer, self.config.data, known)
         if not len(train):
             raise InputError(f"data.path: no record is usable; the first: {indexer.skipped[0]}")
         has_projection(self.config.model, layout)
         # Weights that go on training keep the scale that they know.
         scaling = scaling or segments.scaling(train)
-        return Corpus(train, val, indexer.share(partial(weights.write_features, layout, scaling)))
+        sound = audio.PREPARED if prepared else generation.sound_settings(None, layout, self.config.generate)
+        return Corpus(train, val, indexer.share(partial(weights.write_features, layout, scaling, sound)))
 
     @override
     def validation(self, indexer: Indexer, location: str) -> Examples:

@@ -69,6 +69,12 @@ class Generate(config.Section):
     """The most tokens for one segment; by default twice its frames."""
     max_examples: NonNegativeInt = 512
     """How many validation segments are decoded for `val_note_f1`."""
+    sample_rate: Annotated[int, Field(ge=1000, le=192_000)] | None = None
+    """For audio, with a model of records that `prepare` did not write: the rate at which their frames were computed."""
+    hop_length: Annotated[int, Field(ge=16, le=1 << 16)] | None = None
+    """Likewise, the samples from one frame to the next."""
+    n_fft: Annotated[int, Field(ge=16, le=1 << 16)] | None = None
+    """Likewise, the size of the FFT of a mel spectrogram."""
     note_seconds: Annotated[float, Field(ge=0.01, le=60)] = 0.25
     """The length of each note in a MIDI file."""
     velocity: Annotated[int, Field(ge=1, le=127)] = 80

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from raymill import storage
-from raymill.data.files import DataFile, digest, fingerprint
+from raymill.data.files import DataFile
+from raymill.data.fingerprints import digest, fingerprint
 from raymill.errors import InputError
 from raymill.formats import tfexample, tfrecord
-from raymill.formats.tfrecord_index import record_bounds
+from raymill.formats.tfrecord_index import locate_records
 from raymill.recipes.seq2seq import audio, midi, notes
 from raymill.recipes.seq2seq.layout import DESCRIPTION, SEGMENTS, SOURCE, Layout
 
@@ -56,6 +57,16 @@ def _finished(shard: str, source: str) -> Outcome | None:
     return None
 
 
+def is_foreign(shard: str) -> bool:
+    """Whether a file begins with a sound record that `prepare` did not write."""
+    with suppress(InputError, StopIteration), closing(tfrecord.read_records(shard)) as records:
+        content = next(records)
+        with suppress(InputError):
+            return DESCRIPTION not in tfexample.decode(content)
+        return True
+    return False
+
+
 def _write(recording: Recording, layout: Layout, shard: str) -> Outcome:
     source = digest((fingerprint([recording.sound, recording.score]), layout.as_json()))
     if outcome := _finished(shard, source):
@@ -69,7 +80,7 @@ def _write(recording: Recording, layout: Layout, shard: str) -> Outcome:
     origin: dict[str, tfexample.Value] = {SOURCE: source, _DRUM_NOTES: np.array([drums])}
     with storage.open_output(shard) as file:
         tfrecord.write_records(file, examples(recording.name, samples, onsets, layout, **origin))
-    return Outcome(len(record_bounds(shard)) - 1, drum_notes=drums)
+    return Outcome(len(locate_records(shard)[1]), drum_notes=drums)
 
 
 def write_shard(recording: Recording, layout: Layout, shard: str) -> Outcome:

@@ -1,6 +1,7 @@
 """`model/`: a transformers T5, the layers before it, and the settings of its features."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from raymill import storage
 from raymill.errors import InputError, blame
 from raymill.recipes.seq2seq import audio, t5
-from raymill.recipes.seq2seq.layout import Layout, read_layout
+from raymill.recipes.seq2seq.layout import FLOOR, Layout, read_layout
 from raymill.recipes.seq2seq.model import Frontend, Transcriber
 from raymill.recipes.seq2seq.notes import EOS
 from raymill.recipes.seq2seq.settings import Config, Model
@@ -21,9 +22,9 @@ FEATURES = "features.json"
 _T5, _FRONTEND = "model.safetensors", "frontend.safetensors"
 
 
-def write_features(layout: Layout, scaling: dict[str, Any], folder: Path) -> None:
-    sound = {} if layout.features == "plain" else audio.SETTINGS
-    (folder / FEATURES).write_bytes(layout.as_json(**sound, mean=scaling["mean"], std=scaling["std"]))
+def write_features(layout: Layout, scaling: dict[str, Any], sound: audio.Spectrogram | None, folder: Path) -> None:
+    settings = asdict(sound) | {"log_floor": FLOOR} if sound and layout.features != "plain" else {}
+    (folder / FEATURES).write_bytes(layout.as_json(**settings, mean=scaling["mean"], std=scaling["std"]))
 
 
 def read_features(folder: str) -> tuple[Layout, dict[str, Any]]:
@@ -89,7 +90,9 @@ def save(model: Transcriber, folder: Path, config: Config) -> None:
     search = {"num_beams": generate.beams, "max_new_tokens": generate.max_tokens or 2 * layout.frames}
     storage.write_json(str(folder / "config.json"), _t5_config(model.shape, layout) | tokens)
     storage.write_json(str(folder / "generation_config.json"), search | tokens)
-    write_features(layout, {"mean": model.frontend.mean.tolist(), "std": model.frontend.std.tolist()}, folder)
+    write_features(
+        layout, {"mean": model.frontend.mean.tolist(), "std": model.frontend.std.tolist()}, model.sound, folder
+    )
 
 
 def check_same_shape(shape: Model, layout: Layout, folder: str) -> None:
@@ -115,6 +118,7 @@ def build(config: Config, assets: Path, start: str | None) -> Transcriber:
     layout, values = read_features(str(assets))
     frontend = Frontend(config.model, layout, values["mean"], values["std"])
     model = Transcriber(config.model, layout, frontend, config.train.label_smoothing)
+    model.sound = audio.Spectrogram(values["sample_rate"], values["hop"], values["fft"]) if "hop" in values else None
     if start and torch.get_default_device().type != "meta":
         _load(model, storage.local_folder(start))
     return model

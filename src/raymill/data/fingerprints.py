@@ -1,0 +1,105 @@
+"""Knowing files by their content, so that a result is never paired with other data or other weights."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from raymill import storage
+from raymill.data.files import DataFile, list_files, with_suffix
+from raymill.errors import InputError
+
+# Runs calls in parallel and gives their results in order.
+type Mapper = Callable[[Sequence[Callable[[], Any]]], Iterable[Any]]
+
+# A larger file is hashed in pieces, at the same time.
+PIECE_BYTES = 1 << 30
+_READ_BYTES = 8 << 20
+_SAMPLES, _SAMPLE_BYTES = 16, 64 << 10
+# Smaller files are always read: they are quick, and could be rewritten within one tick of the file system's clock.
+REMEMBERED_FROM_BYTES = 1 << 20
+
+# The hashes of large files, by their stamps.
+known: dict[str, str] = {}
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+
+
+def stamp(file: storage.FileInfo) -> str:
+    """Changes with each write. Programs can set a file's modification time back, but not its change time."""
+    local = not storage.is_remote(file.location) and os.path.exists(file.location)
+    return digest((file.location, file.size, file.modified_ns, local and os.stat(file.location).st_ctime_ns))
+
+
+def _hash(location: str, ranges: Iterable[tuple[int, int]]) -> str:
+    hashed = hashlib.sha256()
+    for span in ranges:
+        hashed.update(storage.read_ranges(location, [span])[0])
+    return hashed.hexdigest()
+
+
+def _hash_piece(file: DataFile, start: int) -> str:
+    stop = min(start + PIECE_BYTES, file.size or 1)
+    return _hash(file.location, ((at, min(_READ_BYTES, stop - at)) for at in range(start, stop, _READ_BYTES)))
+
+
+def _in_threads(calls: Sequence[Callable[[], str]]) -> list[str]:
+    with ThreadPoolExecutor(storage.REMOTE_THREADS) as pool:
+        return list(pool.map(lambda call: call(), calls))
+
+
+def content_hashes(files: Sequence[DataFile], mapper: Mapper | None = None) -> list[str]:
+    """Of every byte of each file. The mapper, which may use a whole cluster, takes over where that is much work."""
+    stamps = {file: stamp(file) for file in files if file.size >= REMEMBERED_FROM_BYTES}
+    starts = {file: range(0, file.size or 1, PIECE_BYTES) for file in files if stamps.get(file) not in known}
+    calls = [partial(_hash_piece, file, start) for file in starts for start in starts[file]]
+    much = sum(file.size for file in starts) > max(4 * PIECE_BYTES, _READ_BYTES * len(calls))
+    pieces = iter(mapper(calls) if mapper and much else _in_threads(calls))
+    found = {file: "".join(islice(pieces, len(starts[file]))) for file in starts}
+    known.update({stamps[file]: found[file] for file in found if file in stamps})
+    return [found.get(file) or known[stamps[file]] for file in files]
+
+
+def combined(files: Sequence[DataFile], hashes: Iterable[str]) -> str:
+    return digest([(file.name, file.size, content) for file, content in zip(files, hashes, strict=True)])
+
+
+def fingerprint(files: Sequence[DataFile]) -> str:
+    """Of relative names, sizes and content."""
+    return combined(files, content_hashes(files))
+
+
+def sampled_fingerprint(files: Sequence[DataFile]) -> str:
+    """The fingerprint that release 0.1.0 stored: beyond 1 GiB in all, it covers 16 places in each file."""
+    if sum(file.size for file in files) <= PIECE_BYTES:
+        return fingerprint(files)
+
+    def places(size: int) -> list[tuple[int, int]]:
+        spread = [((size - _SAMPLE_BYTES) * n // (_SAMPLES - 1), _SAMPLE_BYTES) for n in range(_SAMPLES)]
+        return spread if size > _SAMPLES * _SAMPLE_BYTES else [(0, size)]
+
+    return combined(files, _in_threads([partial(_hash, file.location, places(file.size)) for file in files]))
+
+
+def model_fingerprint(location: str) -> str:
+    """Of a model's weights and architecture, or of one file. A model card or a note beside them does not count."""
+    files = [file for file in list_files(location) if "/" not in file.name]
+    weights = with_suffix(files, (".safetensors", ".bin", ".pt", ".pth"))
+    return fingerprint([*(weights or files), *(file for file in files if file.name == "config.json")])
+
+
+def pinned_model(location: str, pin: str) -> str:
+    """Where the model with this fingerprint is: at `location`, or in a `model-N` that a lengthened run has kept."""
+    if storage.exists(location) and model_fingerprint(location) == pin:
+        return location
+    run, name = storage.parent(location), storage.name(location)
+    for earlier in storage.list_names(run) if name == "model" else ():
+        if earlier.startswith("model-") and model_fingerprint(storage.join(run, earlier)) == pin:
+            return storage.join(run, earlier)
+    change = "has changed" if storage.exists(location) else "was removed"
+    raise InputError(f"{location} {change} since it was trained from; put back the model that was there")

@@ -1,0 +1,109 @@
+"""Folders that raymill writes as a whole, such as `model/` and exports. Other people's files in them stay."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from raymill import storage
+from raymill.errors import InputError
+
+# Names the files that raymill wrote. It is written before them as unfinished, and after them as finished.
+MANIFEST = ".raymill-files.json"
+
+
+def _manifest(folder: str) -> dict[str, Any]:
+    location = storage.join(folder, MANIFEST)
+    return dict(storage.read_json(location)) if storage.exists(location) else {}
+
+
+def _names(folder: str) -> set[str]:
+    return {file.location[len(folder) + 1 :] for file in storage.list_files(folder)} - {MANIFEST}
+
+
+def is_unfinished(folder: str) -> bool:
+    return _manifest(folder).get("finished") is False
+
+
+def is_free(folder: str) -> bool:
+    """Whether it holds nothing but what an unfinished write has left."""
+    return is_unfinished(folder) or not set(storage.list_names(folder)) - {".partial"}
+
+
+def is_whole(folder: str) -> bool:
+    """A folder of an earlier release has no manifest, and counts if it holds anything."""
+    names = _names(folder) if storage.is_folder(folder) else set()
+    manifest = _manifest(folder) if names else {}
+    return bool(names and manifest.get("finished", True) and names >= set(manifest.get("files", ())))
+
+
+@contextmanager
+def full_disk_as_os_error(location: str) -> Iterator[None]:
+    """safetensors and tokenizers report it in exceptions of their own."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or not (found := re.search(r"\(os error (\d+)\)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1])), location) from error
+
+
+@contextmanager
+def _staging(location: str) -> Iterator[Path]:
+    """On the target's disk, so that files are moved and not copied."""
+    if storage.is_remote(location):
+        staging = Path(tempfile.mkdtemp(prefix="raymill-"))
+    else:
+        staging = Path(storage.parent(location), f".{storage.name(location)}.partial")
+        if os.path.isdir(location):  # it may be a link to another disk, or a mount point
+            staging = Path(location, ".partial")
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
+    try:
+        with full_disk_as_os_error(location):
+            yield staging
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def writing(location: str, ours: bool = True) -> Iterator[Path]:
+    """An empty local folder, whose files then replace those that raymill wrote at `location`.
+
+    Unless the place is `ours`, a file that is in the way and not in the manifest is somebody else's, and is refused.
+    """
+    with _staging(location) as staging:
+        yield staging
+        names, before = _names(str(staging)), set(_manifest(location).get("files", ()))
+        if not ours and (foreign := [name for name in names - before if storage.exists(storage.join(location, name))]):
+            raise InputError(
+                f"{storage.join(location, min(foreign))} is in the way, and raymill has no record of writing it; "
+                "move it, or choose another --output"
+            )
+        manifest = storage.join(location, MANIFEST)
+        storage.write_json(manifest, {"finished": False, "files": sorted(names | before)})
+        (usual := staging / MANIFEST).unlink(missing_ok=True)
+        usual.touch()
+        for name in sorted(names):
+            shutil.copymode(usual, staging / name)  # safetensors' files are readable by their owner alone
+            storage.move_file(staging / name, storage.join(location, name))
+        for name in before - names:
+            if ".." not in name.split("/"):
+                storage.delete(storage.join(location, name))
+        storage.write_json(manifest, {"finished": True, "files": sorted(names)})
+
+
+def copy(source: str, target: str, ours: bool = True) -> None:
+    """What raymill wrote at `source`. On one disk the files are linked, which takes no room."""
+    with writing(target, ours) as staging:
+        for name in _manifest(source).get("files") or _names(source):
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(storage.join(source, name), staging / name)
+            except OSError:
+                with storage.open_input(storage.join(source, name)) as reader, open(staging / name, "wb") as writer:
+                    shutil.copyfileobj(reader, writer, 16 << 20)

@@ -1,0 +1,75 @@
+recipe: multipack
+output: /tmp/adapter-1/run
+seed: 0
+data:
+  path: /tmp/adapter-1/data
+  val_path: null
+  val_fraction: 0.05
+  max_train_examples: null
+  max_val_examples: null
+  skip_bad: false
+  cache: null
+  max_length: 48
+  text_column: text
+  locales: null
+  path_column: neucodec_path
+  transcript_column: sentence
+  speech_vocab: 64
+  spaced: false
+model:
+  init_from: null
+  overrides: {}
+  name: /tmp/adapter-1/base
+  from_scratch: false
+  lora:
+    r: 2
+    alpha: 32.0
+    dropout: 0.0
+    targets: null
+train:
+  epochs: 2
+  max_steps: 3
+  max_steps_per_epoch: null
+  batch_size: 2
+  micro_batch_size: null
+  lr: 0.003
+  schedule: constant
+  min_lr: 0.0
+  warmup: 0.0
+  warmup_from: 0.0
+  optimizer: adamw
+  betas:
+  - 0.9
+  - 0.999
+  weight_decay: 0.01
+  decay_norms: true
+  clip: 1.0
+  precision: auto
+  gradient_checkpointing: false
+  compile: null
+  cuda_graphs: true
+  eval_every: 4
+  patience: null
+  checkpoint_every: 3
+  keep_checkpoints: 2
+  profile: false
+  added_lr: null
+scale:
+  engine: auto
+  workers: 1
+  min_workers: null
+  strategy: ddp
+  restarts: 3
+  device: cpu
+log:
+  trackers: []
+  project: raymill
+generate:
+  prompt: ''
+  chat: null
+  length: 256
+  temperature: 1.0
+  top_p: 0.6
+  top_k: 10
+  seed: 0
+  max_examples: 4
