@@ -1,3 +1,4 @@
+import runpy
 import re
 import subprocess
 import sys
@@ -29,7 +30,8 @@ def test_a_starter_config_holds_the_defaults(recipe, tmp_path):
 
 
 def test_the_config_reference_is_current_and_explains_every_key():
-    assert (ROOT / "docs/config.md").read_text().endswith(reference.tables(SCHEMAS)), "run `make docs`"
+    tables = runpy.run_path(ROOT / "scripts/write_config_reference.py")["tables"]
+    assert (ROOT / "docs/config.md").read_text().endswith(tables()), "run `make docs`"
     assert not [key for schema in (*SCHEMAS.values(), WithSweep) for key in reference.keys(schema) if not key.meaning]
 
 
@@ -87,13 +89,10 @@ def test_a_command_that_has_imported_torch_ends_with_its_own_last_line(tmp_path)
 
 def test_the_processes_that_index_and_read_import_no_torch(tmp_path):
     script = """
-import sys, pathlib, raymill.cluster.stream, raymill.cluster.mailbox
-from raymill.recipes.causal.text import load_encoder
-from raymill.recipes.distill import dataset
-from raymill.recipes.gpt import bpe, windows
-from raymill.recipes.lora import blocks, pretokenized
-from raymill.recipes.multipack import corpus
-from raymill.recipes.seq2seq import corpus, shards
+import importlib, pkgutil, sys, raymill.cluster.stream, raymill.cluster.mailbox, raymill.prepare.seq2seq, raymill.sources
+for module in pkgutil.walk_packages(raymill.sources.__path__, "raymill.sources."):
+    importlib.import_module(module.name)
+from raymill.sources.encoding import load_encoder
 assert "Hi" in load_encoder(sys.argv[1]).render([{"role": "user", "content": "Hi"}], True)
 assert "torch" not in sys.modules
 """

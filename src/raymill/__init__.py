@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from raymill.engine.callback import Callback
 from raymill.errors import InputError, RaymillError
 
 if TYPE_CHECKING:
@@ -12,9 +13,11 @@ if TYPE_CHECKING:
     from raymill.cluster.datasets import read_zips
     from raymill.cluster.npz import read_npz
     from raymill.cluster.tfrecords import read_tfrecords
+    from raymill.engine.run_state import Run
 
 # Imported on first use: `--help` and the processes that read data should not wait for torch or Ray.
 _HOMES = {
+    "Run": "engine.run_state",
     "train": "api.training",
     "sweep": "api.sweeps",
     "evaluate": "api.models",
@@ -26,8 +29,10 @@ _HOMES = {
 }
 
 __all__ = [
+    "Callback",
     "InputError",
     "RaymillError",
+    "Run",
     "evaluate",
     "export",
     "generate",

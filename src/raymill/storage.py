@@ -22,6 +22,8 @@ from pyarrow import fs
 
 from raymill.errors import InputError, blame
 
+type Location = str | os.PathLike[str]
+
 REMOTE_THREADS = 16
 _URI = re.compile(r"([a-z][a-z0-9+.-]+://[^/]*)(.*)", re.IGNORECASE | re.DOTALL)
 _RETRY_WAITS = (0.2, 1.0, 4.0, 15.0)
@@ -40,7 +42,7 @@ def is_remote(location: str) -> bool:
     return _URI.match(location) is not None
 
 
-def resolve(location: str | os.PathLike[str]) -> str:
+def resolve(location: Location) -> str:
     """The form of a typed path that means the same in every process."""
     text = os.fspath(location).removeprefix("file://")
     if re.search("[\0\ud800-\udfff]", text):

@@ -16,7 +16,7 @@ from torch import nn
 import raymill
 from raymill.engine.recipe import Batch
 from raymill.errors import InputError, RaymillError
-from raymill.recipes.distill import cpu_layer, export, graph
+from raymill.recipes.distill import export, graph
 from raymill.recipes.distill.examples import Text, collate
 from raymill.recipes.distill.student import Shape, Student
 from raymill.recipes.distill.token_map import TokenMap
@@ -67,13 +67,11 @@ def texts_of(lengths):
     return [Text(random.integers(40, size=n), random.normal(size=(n, 12)).astype(np.float16)) for n in lengths]
 
 
-@pytest.mark.parametrize("written_out", [True, False], ids=["cpu layer", "autograd layer"])
 @pytest.mark.parametrize(
     ("shape", "lengths"),
     [((16, 2, 24), [2]), ((16, 4, 24), [9, 9, 4, 1]), ((128, 8, 384), [256, 90, 88, 40, 33, 33, 31, 17, 5, 2])],
 )
-def test_loss_and_gradients_equal_a_padded_reference(sets, monkeypatch, written_out, shape, lengths):
-    monkeypatch.setattr(cpu_layer, "suits", lambda states: written_out)
+def test_loss_and_gradients_equal_a_padded_reference(sets, shape, lengths):
     reference, texts = Reference(*shape), texts_of(lengths)
     student = student_like(reference, sets.token_map)
     wanted, sums = reference.loss(texts), student(Batch(collate(texts), CPU))
@@ -83,18 +81,6 @@ def test_loss_and_gradients_equal_a_padded_reference(sets, monkeypatch, written_
     (sums["loss"] / sums["count"]).backward()
     ours = {name: weight.grad for name, weight in student.named_parameters()}
     torch.testing.assert_close(ours, {name: w.grad for name, w in reference.named_parameters()}, atol=1e-6, rtol=1e-3)
-
-
-def test_with_dropout_the_written_out_backward_pass_equals_autograd(sets, monkeypatch):
-    student, outcomes = student_like(Reference(), sets.token_map, rate=0.3), []
-    batch = Batch(collate(texts_of([70, 30, 29, 4])), CPU)
-    for written_out, seed in ((True, 0), (False, 0), (True, 1)):
-        monkeypatch.setattr(cpu_layer, "suits", lambda states, answer=written_out: answer)
-        torch.manual_seed(seed)
-        loss = student(batch)["loss"]
-        outcomes.append([loss, *torch.autograd.grad(loss, list(student.parameters()))])
-    torch.testing.assert_close(outcomes[0], outcomes[1], atol=1e-4, rtol=1e-4)
-    assert outcomes[0][0] != outcomes[2][0]
 
 
 def run_onnx(file, ids, mask=None, types=0):

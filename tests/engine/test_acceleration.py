@@ -23,7 +23,7 @@ from raymill.api.training import index
 from raymill.data.loading import Loader
 from raymill.engine import compiling, graphs
 from raymill.engine.learner import Learner
-from raymill.engine.staging import ahead
+from raymill.data.loading import ahead
 from raymill.engine.team import Team
 
 CASES = [*five.RECIPES, "multipack with flash", "lora with flash"]
@@ -161,11 +161,11 @@ def test_a_step_reads_nothing_back_from_the_device(recipe, plain, tmp_path):
 
 def test_staging_works_ahead_keeps_the_order_and_passes_on_a_failure():
     taken = []
-    staged = ahead(iter([4, 2, 1, 0]), lambda number: taken.append(number) or 4 // number)
+    staged = ahead(taken.append(number) or 4 // number for number in (4, 2, 1, 0))
     assert [next(staged) for _ in range(3)] == [1, 2, 4]
     with pytest.raises(ZeroDivisionError):
         next(staged)
-    staged = ahead(iter([1, 2, 3]), lambda number: taken.append(number) or number)
+    staged = ahead(taken.append(number) or number for number in (1, 2, 3))
     next(staged)
     staged.close()
     assert taken[4:] == [1, 2]

@@ -16,7 +16,7 @@ from raymill.api.training import index
 from raymill.config.loading import read_values
 from raymill.engine.recipe import Batch
 from raymill.recipes.gpt import demo
-from raymill.recipes.gpt.model import balancing_loss
+from raymill.objectives.load_balancing import switch_loss
 
 TEXT = topics["compound"][:12_000] + "\nПривет, мир! " * 20 + topics["types"][:2000]
 KINDS = {"llama": "model.arch=llama", "gpt": "model.arch=gpt", "experts": "model.experts=4"}
@@ -123,7 +123,7 @@ def test_the_balancing_loss_is_transformers_on_each_row():
     wanted = sum(
         len(row) * load_balancing_loss_func((row,), 4, 1) for layer in logits for row in layer.split(lengths.tolist())
     )
-    found = balancing_loss(logits, torch.arange(2).repeat_interleave(lengths), lengths)
+    found = switch_loss(logits, torch.arange(2).repeat_interleave(lengths), lengths)
     assert found.item() == pytest.approx(wanted.item() / 3, rel=1e-5)
 
 

@@ -21,6 +21,7 @@ from raymill import storage
 from raymill.api.loading import load_recipe, with_start
 from raymill.api.sweep_requests import read_sweep
 from raymill.api.training import describe, job_of, mapper_for
+from raymill.callbacks import defaults
 from raymill.config.loading import Source, read_values
 from raymill.data.index import Indexer
 from raymill.data.loading import Loader, Step
@@ -126,6 +127,7 @@ def check(config: Source, overrides: Sequence[str] = ()) -> Iterator[str]:
     is_sweep = "sweep" in read_values(config, overrides)
     recipe = read_sweep(config, overrides)[0].recipe if is_sweep else load_recipe(config, overrides)
     trackers.check_installed(recipe.config)
+    defaults.of_user(recipe.config, ())
     RunFolder(recipe.config.output).check_free_or_run(is_sweep)
     with ExitStack() as stack:
         mapper = mapper_for(recipe.config, stack)

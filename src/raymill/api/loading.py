@@ -11,8 +11,9 @@ from raymill import folders, recipes, storage
 from raymill.config.loading import Source, read_values, validate
 from raymill.data.fingerprints import model_fingerprint, pinned_model
 from raymill.data.index import version_of
-from raymill.engine import delivery, run_folder
+from raymill.engine import run_folder
 from raymill.engine.checkpoints import Checkpoint
+from raymill.engine.learner import model_of
 from raymill.engine.recipe import Recipe
 from raymill.engine.run_folder import RunFolder
 from raymill.errors import InputError, blame, notify
@@ -84,7 +85,7 @@ def save_checkpoint(run: RunFolder, checkpoint: Checkpoint, folder: Path, exactl
     if state:
         run.check_same_origin(state["fingerprint"], recipe.origin(run.assets))
     recipe.keeps_precision = exactly
-    recipe.save(delivery.model_of(recipe, storage.local_folder(run.assets), checkpoint).eval(), folder)
+    recipe.save(model_of(recipe, storage.local_folder(run.assets), checkpoint).eval(), folder)
 
 
 def with_start(recipe: Recipe[Any, Any], run: RunFolder, pin: bool = False) -> Recipe[Any, Any]:

@@ -1,5 +1,6 @@
 """What is done with a trained model: `eval`, `generate` and `export`."""
 
+from raymill.storage import Location
 import os
 import tempfile
 from collections.abc import Sequence
@@ -21,7 +22,6 @@ from raymill.engine.run_folder import RunFolder
 from raymill.engine.team import Team
 from raymill.errors import InputError, notify
 
-type Location = str | os.PathLike[str]
 
 
 def _saved(recipe: Recipe[Any, Any]) -> Path:

@@ -1,5 +1,7 @@
 """`raymill prepare seq2seq`: pairs of audio and MIDI files to TFRecord shards, one for each recording."""
 
+from raymill.prepare.progress import follow
+from raymill.storage import Location
 import os
 import unicodedata
 from collections import defaultdict
@@ -18,7 +20,6 @@ from raymill.recipes.seq2seq.segments import DEFAULT_FRAMES
 from raymill.recipes.seq2seq.settings import MAX_FRAMES
 from raymill.recipes.seq2seq.shards import Recording
 
-type Location = str | os.PathLike[str]
 
 _DEFAULT_BINS = {"log_mel": 512, "log_cqt": 264}
 
@@ -96,7 +97,6 @@ def prepare_seq2seq(
     frames: int = DEFAULT_FRAMES,
     bins: int | None = None,
     skip_bad: bool = False,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, int]:
     """Writes the shards that are missing or out of date, and returns counts of what the folder then holds."""
     with needs_extra("audio"):
@@ -120,10 +120,8 @@ def prepare_seq2seq(
         partial(shards.write_shard, item, layout, target) for item, target in zip(recordings, targets, strict=True)
     ]
     parallel = len(calls) > 1 and sum(recording.sound.size for recording in recordings) >= PARALLEL_FROM_BYTES
-    outcomes = []
-    for outcome in map_in_processes(calls) if parallel else (call() for call in calls):
-        outcomes.append(outcome)
-        on_progress(len(outcomes), len(calls))
+    results = map_in_processes(calls) if parallel else (call() for call in calls)
+    outcomes = list(follow(results, lambda _: 1, 0, len(calls), "recordings"))
     problems += [outcome.problem for outcome in outcomes if outcome.problem]
     made = [target for target, outcome in zip(targets, outcomes, strict=True) if not outcome.problem]
     if problems and not (skip_bad and made):

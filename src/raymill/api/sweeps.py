@@ -11,10 +11,12 @@ from raymill import storage
 from raymill.api.loading import with_start
 from raymill.api.sweep_requests import Request, check_same_sweep, first_that_works, read_sweep
 from raymill.api.training import describe, index, mapper_for, recording_failure
+from raymill.callbacks import defaults
 from raymill.config.loading import Source, to_yaml
 from raymill.data.fingerprints import Mapper
 from raymill.data.index import version_of
-from raymill.engine import delivery, ownership
+from raymill.engine import ownership
+from raymill.engine.callback import Callback
 from raymill.engine.run_folder import FINISHED, RunFolder
 from raymill.engine.rungs import Rungs, missing_metric
 from raymill.engine.signals import stop_requests
@@ -82,10 +84,10 @@ class _Driver:
                 recipe = self._request.at(trial.point, trial.folder.location)
                 fingerprint = self.index(trial.point)
             except InputError as error:
-                delivery.write_summary(trial.folder, {"status": "failed", "error": str(error), "bad_input": True})
+                trial.folder.write_summary({"status": "failed", "error": str(error), "bad_input": True})
                 self.ended(trial.number, False)
                 continue
-            trial.summary = delivery.write_summary(trial.folder, {"status": "waiting"})
+            trial.summary = trial.folder.write_summary({"status": "waiting"})
             name = storage.name(trial.folder.location)
             rungs = Rungs(folder.root / "rungs", name, tuple(sweep.rungs), sweep.keep, sweep.metric, folder.mode)
             return trial.number, partial(run_trial, trial.number, recipe, fingerprint, rungs, self.venue)
@@ -96,7 +98,7 @@ class _Driver:
         trial.summary = trial.folder.read_summary()
         if crashed and not trial.ended:
             error = "its process died; if it ran out of memory, lower sweep.concurrency or train.micro_batch_size"
-            trial.summary = delivery.write_summary(trial.folder, {"status": "failed", "error": error})
+            trial.summary = trial.folder.write_summary({"status": "failed", "error": error})
         if trial.summary.get("error", "").startswith("sweep.metric"):
             self.fatal = InputError(trial.summary["error"])
         elif trial.complete and trial.metric not in trial.summary:
@@ -133,14 +135,16 @@ def _open(request: Request, mode: str) -> SweepFolder:
     if any(trial.status in (*FINISHED, "diverged") or trial.folder.newest_state() for trial in folder.trials):
         check_same_sweep(request, folder.root)
     else:  # nothing was learnt, so the sweep may begin again with any config
-        delivery.write_summary(folder.root, {"sweep": True, "status": "waiting"})
+        folder.root.write_summary({"sweep": True, "status": "waiting"})
         for name in ("trials", "rungs"):
             storage.delete(folder.root / name)
         folder.trials.clear()
     return folder
 
 
-def _run(request: Request, driver: _Driver, board: Board, trials: int) -> tuple[bool, bool]:
+def _run(
+    request: Request, driver: _Driver, board: Board, trials: int, callbacks: Sequence[Callback]
+) -> tuple[bool, bool]:
     """Whether the user stopped the sweep, and whether its time ran out."""
     from raymill.api.trials import Venue
     from raymill.cluster import resources, session, tuning
@@ -149,7 +153,7 @@ def _run(request: Request, driver: _Driver, board: Board, trials: int) -> tuple[
     with session.connect(scale.workers) as ray, stop_requests() as asked:
         deadline = time.monotonic() + (settings.time_budget or float("inf"))
         placement, concurrency = resources.share(scale, ray, settings.gpus, min(settings.concurrency or trials, trials))
-        driver.venue = Venue(ray, placement, os.getcwd())
+        driver.venue = Venue(ray, placement, os.getcwd(), callbacks)
         board.say(f"{trials:,} trials, {concurrency} at a time, each on {scale.workers} × {placement}")
 
         def stopping() -> bool:
@@ -161,11 +165,12 @@ def _run(request: Request, driver: _Driver, board: Board, trials: int) -> tuple[
         return asked.is_set(), time.monotonic() > deadline
 
 
-def sweep(config: Source, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def sweep(config: Source, overrides: Sequence[str] = (), *, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     """Runs, or resumes, the sweep that a config file or mapping describes. Returns its summary."""
     request, space = read_sweep(config, overrides)
     base, root = request.recipe.config, RunFolder(request.recipe.config.output)
     trackers.check_installed(base)
+    defaults.of_user(base, callbacks)
     root.check_free_or_run(sweep=True)
     with ExitStack() as stack:
         mapper = mapper_for(base, stack)
@@ -178,7 +183,9 @@ def sweep(config: Source, overrides: Sequence[str] = ()) -> dict[str, Any]:
         facts = {"sweep": True, "metric": request.sweep.metric, "mode": space.mode, "first_fingerprint": fingerprint}
         section = request.sweep.model_dump(mode="json", exclude_none=True)
         storage.write_bytes(root.config, to_yaml(base.model_dump(mode="json") | {"sweep": section}).encode())
-        delivery.write_summary(root, earlier | facts | {"status": "running"})
+        root.write_summary(earlier | facts | {"status": "running"})
         with recording_failure(root):
-            stopped, timed_out = _run(request, driver, board, space.trials) if driver.has_work else (False, False)
+            stopped, timed_out = (
+                _run(request, driver, board, space.trials, callbacks) if driver.has_work else (False, False)
+            )
         return _conclude(folder, facts, space.trials, stopped, timed_out)

@@ -3,22 +3,24 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from raymill import folders, storage
 from raymill.api.loading import delivered_checkpoint, load_recipe, save_checkpoint, with_start
+from raymill.callbacks import defaults
 from raymill.cluster import on_cluster
 from raymill.config import Config
 from raymill.config.loading import Source
 from raymill.data import splits
 from raymill.data.fingerprints import Mapper, digest
 from raymill.data.index import VERSION, Indexer, map_in_processes, version_of
-from raymill.engine import delivery, hardware, loop, ownership
+from raymill.engine import hardware, loop, optimizer, ownership
+from raymill.engine.callback import Callback, Report, broadcast
 from raymill.engine.checkpoints import Checkpoint
 from raymill.engine.display import Display
 from raymill.engine.job import Host, Job
 from raymill.engine.recipe import Recipe
-from raymill.engine.report import Report
 from raymill.engine.run_folder import FINISHED, RunFolder, asset_hashes
 from raymill.engine.signals import stop_requests
 from raymill.engine.team import Team
@@ -51,6 +53,9 @@ def index(
 
 
 def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
+    optimizer.check(recipe.config)
+    if (metric := recipe.config.train.best_metric) not in {"val_loss", *recipe.goals}:
+        raise InputError(f"train.best_metric: choose from {', '.join(recipe.goals)}, not {metric!r}")
     data, corpus = recipe.config.data, recipe.index(indexer)
     if not len(corpus.train):
         cause = f"; the first bad record: {indexer.skipped[0]}" if indexer.skipped else ""
@@ -168,7 +173,7 @@ def prepare_run(
         say(notice)
     if summary.get("status") in FINISHED:
         folder.keep_model(summary["steps"])
-    delivery.write_summary(folder, {"status": "running"})
+    folder.write_summary({"status": "running"})
     folder.write_config(config)
     storage.write_json(folder.data_files, indexer.places | {"bad records": indexer.skipped})
     pins = {
@@ -185,13 +190,19 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
     except BaseException as error:
         with suppress(OSError, InputError):
             if (summary := folder.read_summary()).get("status") == "running":
-                delivery.write_summary(folder, summary | {"status": status_of(error), "error": str(error)})
+                folder.write_summary(summary | {"status": status_of(error), "error": str(error)})
                 if isinstance(error, Diverged):
                     write_report(folder)
         raise
 
 
-def train(config: Source, overrides: Sequence[str] = (), *, from_checkpoint: int | None = None) -> dict[str, Any]:
+def train(
+    config: Source,
+    overrides: Sequence[str] = (),
+    *,
+    from_checkpoint: int | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> dict[str, Any]:
     """Trains, or resumes, the run that a config file or mapping describes. Returns its summary.
 
     `overrides` are `key=value` strings. `from_checkpoint` is the step of a checkpoint to go back to.
@@ -200,14 +211,16 @@ def train(config: Source, overrides: Sequence[str] = (), *, from_checkpoint: int
     folder = RunFolder(recipe.config.output)
     folder.check_free_or_run()
     trackers.check_installed(recipe.config)
+    callbacks = defaults.of_user(recipe.config, callbacks)
     with ExitStack() as stack:
         display, mapper = stack.enter_context(closing(Display())), mapper_for(recipe.config, stack)
         owner = stack.enter_context(ownership.own(folder.location))
         job = prepare_run(recipe, owner, display.say, mapper, from_checkpoint)
         if not isinstance(job, Job):
             return job
-        with recording_failure(folder), trackers.tracked(job.config, display) as report:
-            summary = _run(job, report)
+        with recording_failure(folder), trackers.Trackers(job.config, display.say) as tracking:
+            report = partial(broadcast, [display, tracking, *callbacks])
+            summary = _run(replace(job, callbacks=defaults.around(callbacks)), report)
         write_report(folder)
         return summary
 
@@ -216,7 +229,7 @@ def _run(job: Job, report: Callable[[Report], None]) -> dict[str, Any]:
     scale = job.config.scale
     if not uses_ray(job.config):
         with stop_requests() as stopping:
-            return loop.run(job, Host(Team(hardware.local_device(scale.device)), report, stopping.is_set)) or {}
+            return loop.train(job, Host(Team(hardware.local_device(scale.device)), report, stopping.is_set)) or {}
     from raymill.cluster import resources, session, training
 
     with session.connect(scale.workers) as ray, stop_requests() as stopping:

@@ -1,7 +1,9 @@
 """One trial of a sweep, in a process of Ray Tune's that has run others before it."""
 
+import copy
 import os
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,15 +12,16 @@ import torch
 
 from raymill import storage
 from raymill.api.training import prepare_run
+from raymill.callbacks import defaults
 from raymill.cluster import resources, training
 from raymill.cluster.mailbox import stop_orders
 from raymill.cluster.resources import Placement
 from raymill.cluster.session import Session
 from raymill.data.index import map_in_processes, version_of
-from raymill.engine import delivery, hardware, loop, ownership
+from raymill.engine import hardware, loop, ownership
+from raymill.engine.callback import Callback, Report, broadcast
 from raymill.engine.job import Host, Job
 from raymill.engine.recipe import Recipe
-from raymill.engine.report import Report
 from raymill.engine.run_folder import RunFolder
 from raymill.engine.rungs import Rungs
 from raymill.engine.team import Team
@@ -31,20 +34,23 @@ class Venue:
     session: Session
     placement: Placement
     working_folder: str  # the user's, against which trackers resolve their own paths
+    callbacks: Sequence[Callback] = ()
 
 
 def _train(number: int, job: Job, venue: Venue, mailbox: Any) -> None:
-    def post(news: Report) -> None:
+    def report(news: Report) -> None:
         mailbox.post.remote((number, news))
+        broadcast([tracking, *job.callbacks], news)
 
-    with stop_orders(mailbox) as ordered, trackers.tracked(job.config, post) as report:
+    tracking = trackers.Trackers(job.config, lambda notice: report(Report(notices=[notice])))
+    with stop_orders(mailbox) as ordered, tracking:
         if job.config.scale.workers > 1:
             training.train(job, venue.session, venue.placement, report, ordered.is_set)
             return
         torch.set_num_threads(venue.placement.threads)
         device = hardware.local_device("cuda" if venue.placement.gpus else "cpu")
         hardware.start_afresh(device, venue.placement.gpus)
-        loop.run(job, Host(Team(device), report, ordered.is_set, engine="ray"))
+        loop.train(job, Host(Team(device), report, ordered.is_set, engine="ray"))
 
 
 def run_trial(
@@ -61,13 +67,14 @@ def run_trial(
             job = prepare_run(recipe, owner, lambda _: None, map_in_processes, version=version_of(fingerprint))
             if isinstance(job, Job):
                 RunFolder(storage.parent(rungs.folder)).check_same_data(fingerprint, job.fingerprint)
-                _train(number, replace(job, rungs=rungs), venue, mailbox)
+                callbacks = defaults.around([*defaults.of_user(job.config, copy.deepcopy(venue.callbacks)), rungs])
+                _train(number, replace(job, callbacks=callbacks), venue, mailbox)
     except RaymillError as error:
         facts = {"status": status_of(error), "error": str(error), "bad_input": isinstance(error, InputError)}
-        delivery.write_summary(folder, facts)
+        folder.write_summary(facts)
         if isinstance(error, Interrupted) and resources.on_draining_node():
             raise
     except Exception as error:
         facts = {"status": "failed", "error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
-        delivery.write_summary(folder, facts)
+        folder.write_summary(facts)
         raise  # the process, or its GPU context, may be unfit for the next trial

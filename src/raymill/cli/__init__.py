@@ -1,9 +1,7 @@
 """The `raymill` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
-import importlib
 import json
 import os
-import pkgutil
 import re
 import sys
 from typing import Annotated, Any
@@ -18,8 +16,8 @@ from raymill.process import collect_less_often
 app = typer.Typer(help=raymill.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _prepare = typer.Typer(help="Turn raw material into shards to train on.", no_args_is_help=True)
-for _module in pkgutil.iter_modules(prepare.__path__):
-    _prepare.command(_module.name)(importlib.import_module(f"{prepare.__name__}.{_module.name}").command)
+_prepare.command()(prepare.distill)
+_prepare.command()(prepare.seq2seq)
 app.add_typer(_prepare, name="prepare")
 
 ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON file.")]

@@ -1,5 +1,6 @@
 """What a cluster has or can launch, and what each worker asks of it."""
 
+from raymill.process import allowed_threads
 import math
 import os
 from dataclasses import dataclass
@@ -70,8 +71,7 @@ def uses_gpus(device: str, nodes: list[Nodes]) -> bool:
 
 def _own_threads(workers: int) -> int:
     """On this machine, a worker has its share of the cores, or what the user's OMP_NUM_THREADS allows."""
-    threads, allowed = joblib.cpu_count() // workers, os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(threads, int(allowed)) if allowed.isdecimal() else threads)
+    return allowed_threads(joblib.cpu_count() // workers)
 
 
 def _threads(nodes: list[Nodes], workers: int) -> int:

@@ -28,8 +28,8 @@ from raymill.cluster.session import FIT_THREAD, Session, secrets_for_workers
 from raymill.cluster.stream import stream
 from raymill.data.index import map_in_processes
 from raymill.engine import hardware, loop
+from raymill.engine.callback import Report
 from raymill.engine.job import Host, Job
-from raymill.engine.report import Report
 from raymill.engine.run_folder import RunFolder
 from raymill.engine.team import Team
 from raymill.errors import Interrupted, RaymillError
@@ -69,7 +69,7 @@ def _work(shared: "ray.ObjectRef[Job]", placement: Placement, mailbox: Any) -> N
     try:
         team = Team(hardware.local_device("cuda" if placement.gpus else "cpu"), distributed=True)
         with stop_orders(mailbox) as ordered:
-            summary = loop.run(job, Host(team, mailbox.post.remote, ordered.is_set, stream, "ray"))
+            summary = loop.train(job, Host(team, mailbox.post.remote, ordered.is_set, stream, "ray"))
     except Exception as error:
         if not _lost_contact(error):
             cause = str(error) if isinstance(error, OSError) else f"a worker failed:\n{traceback.format_exc()}"

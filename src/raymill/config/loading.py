@@ -1,9 +1,11 @@
 """From a YAML or JSON file and `key=value` overrides to a validated config, and back."""
 
 import difflib
+import importlib
 import io
 import os
 import re
+import sys
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -185,3 +187,15 @@ def to_yaml(values: Mapping[str, Any]) -> str:
     text = io.StringIO()
     _yaml().dump(dict(values), text)
     return text.getvalue()
+
+
+def import_class[T](name: str, base: type[T]) -> type[T]:
+    """The subclass of `base` that `module:Class` names."""
+    module, _, attribute = name.partition(":")
+    if not module.startswith(("raymill.", "torch.")) and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # as for `python script.py`, a module beside the user needs no install
+    with blame(f"cannot import {module!r}", ImportError, ValueError, TypeError):
+        found = getattr(importlib.import_module(module), attribute, None)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{module} has no subclass of {base.__name__} named {attribute!r}; write module:Class")
+    return found

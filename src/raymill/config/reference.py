@@ -4,7 +4,7 @@ import json
 import re
 import textwrap
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,6 @@ from pydantic_core import to_jsonable_python
 
 from raymill.config.loading import section_of
 from raymill.config.schema import VARIES, Config
-from raymill.config.sweep import WithSweep
 
 _ALWAYS_SHOWN = ("data.val_path", "train.epochs", "train.batch_size", "train.lr", "scale.workers")
 
@@ -58,14 +57,14 @@ def keys(schema: type[BaseModel], prefix: str = "") -> Iterator[Key]:
             yield from keys(section, f"{prefix}{name}.")
 
 
-def _own_keys(schema: type[BaseModel]) -> list[Key]:
-    shared = set(keys(Config))
+def own_keys(schema: type[BaseModel], base: type[BaseModel] = Config) -> list[Key]:
+    shared = set(keys(base))
     return [key for key in keys(schema) if key not in shared]
 
 
 def starter(recipe: str, schema: type[BaseModel]) -> str:
     """The required keys, and those that a recipe adds or sets differently, at their defaults."""
-    shown = {key.name for key in _own_keys(schema)} | {"data.path", *_ALWAYS_SHOWN}
+    shown = {key.name for key in own_keys(schema)} | {"data.path", *_ALWAYS_SHOWN}
     lines = [f"recipe: {recipe}", f"output: runs/{recipe.rpartition(':')[2].lower()}  # a path or URI"]
     for section in ("data", "model", "train", "scale"):
         members = [key for key in keys(schema) if key.name in shown and key.name.rpartition(".")[0] == section]
@@ -79,18 +78,3 @@ def starter(recipe: str, schema: type[BaseModel]) -> str:
             above = textwrap.wrap(words, 120, initial_indent="  # ", subsequent_indent="  # ")
             lines += [f"{line:<29} # {words}" if words else line] if fits else [*above, line]
     return "\n".join(lines) + "\n"
-
-
-def _table(title: str, members: list[Key], known: Mapping[str, str]) -> str:
-    rows = [f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|"]
-    for key in members:
-        meaning = "As above." if known.get(key.name) == key.meaning else key.meaning.replace("|", "\\|")
-        rows.append(f"| `{key.name}` | {f'`{key.default}`' if key.default else 'required'} | {meaning} |")
-    return "\n".join(rows) + "\n"
-
-
-def tables(schemas: Mapping[str, type[BaseModel]]) -> str:
-    known = {key.name: key.meaning for key in keys(Config)}
-    parts = [_table("All recipes", list(keys(Config)), {})]
-    parts += [_table(name, _own_keys(schema), known) for name, schema in schemas.items()]
-    return "\n".join([*parts, _table("Sweeps", list(keys(WithSweep)), {})])

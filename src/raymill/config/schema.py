@@ -101,12 +101,14 @@ class Train(Section):
     """The length of the warm-up: steps, or below 1 a share of the run."""
     warmup_from: Fraction = 0.0
     """The share of `lr` from which the warm-up rises."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """`muon` trains the matrices inside the layers by Muon, and all else by AdamW."""
+    optimizer: str = "adamw"
+    """`adamw`; `muon`, for the matrices inside the layers, with AdamW for all else; or a class: `torch.optim:SGD`."""
+    optimizer_args: dict[str, Any] = Field(default={})
+    """Further arguments of such a class."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """AdamW's decay rates."""
     weight_decay: NonNegative = 0.01
-    """Decoupled weight decay."""
+    """Decoupled weight decay. An optimizer class that has an argument of this name gets it."""
     decay_norms: bool = True
     """Whether weight decay also applies to biases and norms."""
     clip: Positive | None = 1.0
@@ -122,7 +124,9 @@ class Train(Section):
     eval_every: Count | None = None
     """Steps between evaluations; by default the recipe's pace. The end is always evaluated."""
     patience: Count | None = None
-    """Stop after this many evaluations without a lower `val_loss`, and deliver the best weights."""
+    """Stop after this many evaluations without a better `best_metric`, and keep the best weights."""
+    best_metric: str = "val_loss"
+    """What early stopping and the best checkpoint go by."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints; by default every ten minutes and at each epoch's end."""
     keep_checkpoints: Count = 2
@@ -130,8 +134,19 @@ class Train(Section):
     profile: bool = False
     """Write a torch profiler trace of a few early steps to `profile.json` in the run folder."""
 
+    callbacks: Annotated[list[str], BeforeValidator(listed)] = Field(default=[])
+    """Subclasses of `raymill.Callback`, each as `module:Class`."""
+
     @model_validator(mode="after")
-    def _check_rates(self) -> Self:
+    def _check(self) -> Self:
+        if ":" not in self.optimizer and self.optimizer not in ("adamw", "muon"):
+            raise ValueError(
+                f"optimizer should be adamw, muon or a class such as torch.optim:SGD, not {self.optimizer!r}"
+            )
+        if self.optimizer_args and ":" not in self.optimizer:
+            raise ValueError("optimizer_args need an optimizer that is a class, such as torch.optim:AdamW")
+        if taken := self.optimizer_args.keys() & {"lr", "weight_decay"}:
+            raise ValueError(f"optimizer_args.{min(taken)} is set by train.{min(taken)}")
         if self.schedule != "constant" and self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
         return self

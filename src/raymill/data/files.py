@@ -71,8 +71,7 @@ def find_files(location: str, suffixes: tuple[str, ...]) -> list[DataFile]:
 
 
 def nothing_at(location: str, suffixes: tuple[str, ...]) -> InputError:
+    kind = f"{' or '.join(suffixes)} file".lstrip()
     if not storage.exists(location):
-        return InputError(f"{location} does not exist, and matches no {' or '.join(suffixes)} file")
-    return InputError(
-        f"{location} {'holds no' if storage.is_folder(location) else 'is no'} {' or '.join(suffixes)} file"
-    )
+        return InputError(f"{location} does not exist, and matches no {kind}")
+    return InputError(f"{location} {'holds no' if storage.is_folder(location) else 'is no'} {kind}")

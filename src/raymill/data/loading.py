@@ -103,3 +103,12 @@ def prefetch(loader: Loader, steps: range) -> Stream:
         while ahead:
             ahead.extend(islice(loads, 1))
             yield from ahead.popleft().result()
+
+
+def ahead[T](results: Iterator[T]) -> Generator[T]:
+    """Each result is made by a thread while the one before it is in use."""
+    with ThreadPoolExecutor(1, "raymill-staging") as thread:
+        coming = thread.submit(next, results, None)
+        while (result := coming.result()) is not None:
+            coming = thread.submit(next, results, None)
+            yield result

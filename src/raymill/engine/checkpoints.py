@@ -1,5 +1,6 @@
 """Checkpoints on disk. docs/resuming.md describes the format."""
 
+from raymill.ops import dtensor
 import json
 import re
 import zlib
@@ -31,10 +32,10 @@ def snapshot(state: Mapping[str, Tensor], leads: bool) -> dict[str, Tensor]:
     """Host copies of the rows that this worker writes, each under `name@first row`."""
     pieces = {}
     for name, tensor in state.items():
-        first = sharding.first_row(tensor)
+        first = dtensor.first_row(tensor)
         if first is None and not leads:
             continue
-        rows = torch.atleast_1d(sharding.local(tensor).detach())
+        rows = torch.atleast_1d(dtensor.local(tensor).detach())
         count = max(1, _FILE_BYTES * len(rows) // max(1, rows.nbytes))
         for at in range(0, len(rows), count):
             pieces[f"{name}@{(first or 0) + at}"] = rows[at : at + count].to("cpu", copy=True).contiguous()
@@ -136,7 +137,7 @@ class Checkpoint:
     @torch.no_grad()
     def load_into(self, state: Mapping[str, Tensor]) -> None:
         """Fills this worker's rows of each tensor, however the writers had split it."""
-        targets = {name: (sharding.first_row(t) or 0, torch.atleast_1d(sharding.local(t))) for name, t in state.items()}
+        targets = {name: (dtensor.first_row(t) or 0, torch.atleast_1d(dtensor.local(t))) for name, t in state.items()}
         missing = {name: len(rows) for name, (_, rows) in targets.items()}
         for file, notes in self._listed().items():
             pieces: dict[str, Tensor] = {}

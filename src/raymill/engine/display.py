@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
-from raymill.engine.report import Report
+from raymill.engine.callback import Callback, Report
 
 _LINE_SECONDS = 10
 _RECENT_STEPS = 50
@@ -27,7 +27,7 @@ def plain_console() -> Console:
     return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-class Display:
+class Display(Callback):
     def __init__(self) -> None:
         self._console = plain_console()
         columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
@@ -39,7 +39,7 @@ class Display:
     def say(self, text: str) -> None:
         self._console.print(text)
 
-    def __call__(self, report: Report) -> None:
+    def on_report(self, report: Report) -> None:
         trained = [row for row in report.rows if "train_loss" in row]
         if trained:
             if self._recent and trained[0]["step"] <= self._recent[-1]["step"]:

@@ -12,17 +12,11 @@ import numpy as np
 from raymill.data.examples import Examples
 from raymill.data.loading import Loader, prefetch
 from raymill.data.plan import Plan
-from raymill.engine.job import Job
 from raymill.engine.learner import Runner
 from raymill.engine.recipe import Scores, Scoring
-from raymill.engine.rungs import missing_metric
 from raymill.errors import InputError
 
 KEPT_SAMPLES = 16
-_FEWEST_EXAMPLES, _FEWEST_TO_STOP_BY = 16, 64
-_RUNG_EXAMPLES = 512
-# A forward pass costs about a third of a training step, so this keeps evaluation near a tenth of a run.
-_TOKENS_PER_TRAINED_TOKEN = 0.3
 
 
 @dataclass(frozen=True)
@@ -30,17 +24,6 @@ class Evaluation:
     metrics: dict[str, float]  # `val_loss`, `val_examples`, and the recipe's
     samples: list[dict[str, Any]] = field(default_factory=list)
     seconds: float = 0.0
-
-
-def periodic_count(examples: Examples, trained_tokens: float, stopping_early: bool) -> int:
-    """How many examples are evaluated after each `trained_tokens` of training."""
-    affordable = int(trained_tokens * _TOKENS_PER_TRAINED_TOKEN / max(1.0, float(examples.lengths.mean())))
-    return max(_FEWEST_TO_STOP_BY if stopping_early else _FEWEST_EXAMPLES, affordable)
-
-
-def try_evaluating(runner: Runner, examples: Examples, scoring: Scoring | None) -> None:
-    """Before the first step, on one example: what would otherwise first run after the last."""
-    evaluate(runner, examples.subset(examples.lengths.argmin(keepdims=True)), 1, scoring)
 
 
 def _together(runner: Runner, work: Callable[[], Any]) -> list[Any]:
@@ -65,7 +48,7 @@ def _loss_sums(runner: Runner, examples: Examples, micro_batch_size: int) -> dic
     with closing(prefetch(loader, range(plan.steps_per_epoch))) as steps:
         for step in steps:
             # Under FSDP the others would wait for this worker's weights, so all stop together.
-            bad = team.any([isinstance(step, InputError)])[0] if runner.sharded else False
+            bad = team.maximum(isinstance(step, InputError))[0] if runner.sharded else False
             if isinstance(step, InputError):
                 raise step
             if bad:
@@ -102,17 +85,3 @@ def evaluate(runner: Runner, examples: Examples, micro_batch_size: int, scoring:
     metrics |= runner.recipe.metrics(dict(sums))
     shown = samples[:: -(-len(samples) // KEPT_SAMPLES) or 1]
     return Evaluation({f"val_{name}": value for name, value in metrics.items()}, shown, time.perf_counter() - began)
-
-
-def at_rung(
-    job: Job, runner: Runner, micro_batch_size: int, scoring: Scoring | None, share: float
-) -> tuple[Evaluation, bool]:
-    """A trial's evaluation at a share of its run, and whether it goes on."""
-    assert job.rungs and job.corpus.val
-    examples, metric = job.corpus.val.sample(_RUNG_EXAMPLES), job.rungs.metric
-    result = evaluate(runner, examples, micro_batch_size, None)
-    if metric not in result.metrics:  # decoding is slow, and only some metrics need it
-        result = evaluate(runner, examples, micro_batch_size, scoring)
-    if metric not in result.metrics:
-        raise missing_metric(metric, result.metrics)
-    return result, runner.team.gather(runner.team.leads and job.rungs.passes(share, result.metrics[metric]))[0]

@@ -1,6 +1,6 @@
 """What an engine hands to the loop, and what it hears back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,9 +9,8 @@ from raymill.config import Config
 from raymill.data.examples import Corpus
 from raymill.data.loading import Loader, Stream, prefetch
 from raymill.data.plan import Plan
+from raymill.engine.callback import Callback, Report
 from raymill.engine.recipe import Recipe
-from raymill.engine.report import Report
-from raymill.engine.rungs import Rungs
 from raymill.engine.team import Team
 
 
@@ -24,7 +23,7 @@ class Job:
     fingerprint: str
     skipped_records: int = 0
     owner: str = ""  # the token of the process that holds the run folder
-    rungs: Rungs | None = None  # in a sweep
+    callbacks: Sequence[Callback] = ()
     pins: dict[str, Any] = field(default_factory=dict)  # what each checkpoint notes besides the fingerprint
 
     @property

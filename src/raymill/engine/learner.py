@@ -1,5 +1,6 @@
 """A model with its optimizer, on one worker: one training step, wherever the other workers are."""
 
+from raymill.ops import dtensor
 import random
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from raymill import folders
 from raymill.data.examples import Arrays
 from raymill.data.loading import Step
 from raymill.engine import graphs, hardware, sharding
+from raymill.engine.checkpoints import Checkpoint
 from raymill.engine.compiling import CompiledBlocks
 from raymill.engine.optimizer import Optimizer
 from raymill.engine.recipe import Batch, Recipe, Sums
@@ -96,8 +98,9 @@ class Learner(Runner):
         blocks = recipe.blocks(self.model)
         self._blocks = CompiledBlocks(blocks, insist=bool(config.train.compile))
         self.compiles = bool(config.train.compile)
-        # Neither DDP's exchange nor the random state that checkpointing restores can be recorded.
+        # CUDA cannot capture DDP's exchange, the random state that checkpointing restores, or a wait for the device.
         replayable = config.train.cuda_graphs and config.scale.workers == 1 and not config.train.gradient_checkpointing
+        replayable = replayable and ":" not in config.train.optimizer
         self._graphs = (
             graphs.Graphs(team.device, self.model) if replayable and graphs.Recorder.suits(team.device) else None
         )
@@ -107,8 +110,8 @@ class Learner(Runner):
         names = {weight: name for name, weight in self.model.named_parameters()}
         rates = {names[weight]: rate for weight, rate in recipe.rates(self.model).items()}
         matrices = [names[weight] for block in blocks for weight in block.parameters() if weight.ndim in (2, 3)]
-        self._optimizer = Optimizer(self.weights, config.train, rates, matrices, team, self.sharded)
-        self._state = model_state(self.model) | self._optimizer.state()
+        self.optimizer = Optimizer(self.weights, config.train, rates, matrices, team, self.sharded)
+        self._state = model_state(self.model)
         self._loss_scale = torch.tensor(1.0, device=team.device)
         self._clean_steps = torch.tensor(0, dtype=torch.int32, device=team.device)
         if self.dtype == torch.float16:
@@ -124,7 +127,7 @@ class Learner(Runner):
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds."""
-        return self._state
+        return self._state | self.optimizer.state()
 
     def try_saving(self, assets: Path) -> None:
         with tempfile.TemporaryDirectory(prefix="raymill-") as folder, folders.full_disk_as_os_error(folder):
@@ -132,7 +135,7 @@ class Learner(Runner):
 
     @torch.no_grad()
     def round_weights(self, dtype: torch.dtype) -> None:
-        for weight in map(sharding.local, self.weights.values() if dtype != torch.float32 else ()):
+        for weight in map(dtensor.local, self.weights.values() if dtype != torch.float32 else ()):
             weight.copy_(weight.to(dtype))
 
     def start_compiling(self) -> None:
@@ -184,7 +187,7 @@ class Learner(Runner):
                 totals[1] += sums["count"]
         loss, count = self.team.sum(totals).float()
         count = count.clamp(min=1e-30)
-        norm, skipped = self._optimizer.step(rate_factor, count * provisional, loss)
+        norm, skipped = self.optimizer.step(rate_factor, count * provisional, loss)
         if self.dtype == torch.float16:
             torch._amp_update_scale_(self._loss_scale, self._clean_steps, skipped, 2.0, 0.25, _LOSS_SCALE_GROWS_AFTER)
         return torch.stack([loss / count, norm, skipped])
@@ -200,3 +203,11 @@ def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def model_of(recipe: Recipe[Any, Any], assets: Path, checkpoint: Checkpoint) -> nn.Module:
+    """The whole model of a checkpoint, on the CPU."""
+    seed_torch(recipe.config.seed, 0)
+    model: nn.Module = recipe.build(assets, torch.float32)
+    checkpoint.load_into(model_state(model))
+    return model

@@ -1,15 +1,21 @@
 """The update: unscaling, clipping and skipping a step that is not finite are all done on the device, in one pass."""
 
+import inspect
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
-from raymill.config import Train
+from raymill.config import Config, Train
+from raymill.config.loading import import_class
 from raymill.engine.muon import muon_step
-from raymill.engine.sharding import local, shaped_like
+from raymill.ops.dtensor import local, shaped_like
 from raymill.engine.team import Team
+from raymill.errors import InputError, blame
 
 _EPS = 1e-8
 _NORM_ROW = 1 << 14
@@ -26,8 +32,31 @@ def _squared_norm(grads: list[Tensor]) -> Tensor:
     return torch.cat([torch.stack(torch._foreach_norm(short)), *rows]).square().sum()
 
 
+def _construct(train: Train, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    kind = import_class(train.optimizer, torch.optim.Optimizer)
+    if "weight_decay" not in inspect.signature(kind).parameters:
+        groups = [{key: value for key, value in group.items() if key != "weight_decay"} for group in groups]
+    return kind(groups, lr=train.lr, **train.optimizer_args)  # type: ignore[call-arg]
+
+
+def check(config: Config) -> None:
+    """Tries an optimizer class on a matrix and a vector."""
+    if ":" not in config.train.optimizer:
+        return
+    weights = [nn.Parameter(torch.ones(2, 3)), nn.Parameter(torch.ones(3))]
+    with blame("train.optimizer", TypeError, ValueError, RuntimeError):
+        optimizer = _construct(config.train, [{"params": weights}])
+        for weight in weights:
+            weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        state = optimizer.state[weights[0]].values()
+        json.dumps([value for value in state if not torch.is_tensor(value)])
+        if config.scale.strategy == "fsdp" and any(getattr(value, "shape", ()) not in ((), (2, 3)) for value in state):
+            raise InputError("its state is not shaped as the weights are, so scale.strategy: fsdp cannot split it")
+
+
 class Optimizer:
-    """Fused AdamW, and with `train.optimizer: muon` Muon for the matrices inside the blocks."""
+    """Fused AdamW, with or without Muon for the matrices inside the blocks; or any class of `torch.optim`'s kind."""
 
     def __init__(
         self,
@@ -40,23 +69,50 @@ class Optimizer:
     ) -> None:
         self._weights, self._train, self._team, self._sharded = weights, train, team, sharded
         self._groups: dict[tuple[bool, float, float], list[str]] = defaultdict(list)
-        self._first = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
-        self._second: dict[str, Tensor] = {}
-        self._updates = torch.zeros(len(weights), device=team.device)
-        self._counters = dict(zip(weights, self._updates.unbind(), strict=True))
         for name, weight in weights.items():
             decay = train.weight_decay if train.decay_norms or weight.ndim > 1 else 0.0
-            by_muon = train.optimizer == "muon" and name in matrices
-            self._groups[by_muon, rates.get(name, train.lr), decay].append(name)
-            if not by_muon:
-                self._second[name] = torch.zeros_like(self._first[name])
+            self._groups[train.optimizer == "muon" and name in matrices, rates.get(name, train.lr), decay].append(name)
+        groups = [
+            {"params": [weights[n] for n in names], "weight_decay": key[2]} for key, names in self._groups.items()
+        ]
+        self._other = _construct(train, groups) if ":" in train.optimizer else None
+        self._first = {name: torch.zeros_like(local(weight)) for name, weight in weights.items() if not self._other}
+        by_adamw = [name for (by_muon, *_), names in self._groups.items() for name in names if not by_muon]
+        self._second = {name: torch.zeros_like(self._first[name]) for name in by_adamw if not self._other}
+        self._counters = dict(zip(self._first, torch.zeros(len(self._first), device=team.device).unbind(), strict=True))
+
+    def _other_state(self) -> dict[str, dict[str, Any]]:
+        known = self._other.state if self._other else {}
+        return {name: known[weight] for name, weight in self._weights.items() if weight in known}
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by their names in a checkpoint."""
         state = {f"updates/{name}": counter for name, counter in self._counters.items()}
         for kind, moments in (("first_moment", self._first), ("second_moment", self._second)):
             state |= {f"{kind}/{name}": shaped_like(moment, self._weights[name]) for name, moment in moments.items()}
+        for name, values in self._other_state().items():
+            state |= {f"optimizer/{key}/{name}": value for key, value in values.items() if torch.is_tensor(value)}
         return state
+
+    def scalars(self) -> dict[str, Any] | None:
+        """What an optimizer class keeps besides tensors: for each weight, and in its groups."""
+        return self._other and {  # type: ignore[return-value]
+            "weights": {name: _numbers(values) for name, values in self._other_state().items()},
+            "groups": [_numbers(group) for group in self._other.param_groups],
+        }
+
+    def restore(self, scalars: dict[str, Any] | None) -> None:
+        """Before a checkpoint's tensors are loaded. An optimizer class makes its state in its first step."""
+        if not (self._other and scalars):
+            return
+        for name in scalars["weights"]:
+            self._weights[name].grad = torch.zeros_like(self._weights[name])
+        self._other.step()
+        self._other.zero_grad()
+        for name, values in self._other_state().items():
+            values.update(scalars["weights"][name])
+        for group, values in zip(self._other.param_groups, scalars["groups"], strict=True):
+            group.update(values)
 
     @torch.no_grad()
     def step(self, rate_factor: Tensor | float, divisor: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,6 +123,18 @@ class Optimizer:
         skipped = (~(norm + loss).isfinite()).float()
         if self._train.clip:
             divisor = divisor * ((norm + 1e-6) / self._train.clip).clamp(min=1)
+        if not self._other:
+            self._fused_step(grads, rate_factor, divisor, skipped)
+        elif not skipped:  # which waits for the device
+            torch._foreach_div_(list(grads.values()), divisor)
+            for group, (_, lr, _) in zip(self._other.param_groups, self._groups, strict=True):
+                group["lr"] = lr * rate_factor
+            self._other.step()
+        for weight in self._weights.values():
+            weight.grad = None
+        return norm, skipped
+
+    def _fused_step(self, grads: dict[str, Tensor], factor: Tensor | float, divisor: Tensor, skipped: Tensor) -> None:
         for (by_muon, lr, decay), members in self._groups.items():
             if not (names := [name for name in members if name in grads and grads[name].numel()]):
                 continue
@@ -74,25 +142,24 @@ class Optimizer:
             first, chosen = [self._first[name] for name in names], [grads[name] for name in names]
             if by_muon:
                 finite = [grad.div_(divisor).nan_to_num_(0, 0, 0) for grad in chosen]
-                muon_step(weights, finite, first, lr * rate_factor, decay, 1 - skipped)
+                muon_step(weights, finite, first, lr * factor, decay, 1 - skipped)
                 continue
             second, counters = [self._second[name] for name in names], [self._counters[name] for name in names]
-            beta1, beta2 = self._train.betas
-            # Directly, since `torch.optim` would first import the compiler, which takes seconds.
-            torch._foreach_add_(counters, 1)
-            torch._fused_adamw_(
-                *(weights, chosen, first, second, [], counters),
-                lr=lr * rate_factor,
-                beta1=beta1,
-                beta2=beta2,
-                weight_decay=decay,
-                eps=_EPS,
-                amsgrad=False,
-                maximize=False,
+            settings: dict[str, Any] = dict(zip(("beta1", "beta2"), self._train.betas, strict=True))
+            settings |= {"lr": lr * factor, "weight_decay": decay, "eps": _EPS, "amsgrad": False, "maximize": False}
+            adamw(
+                weights,
+                chosen,
+                first,
+                second,
+                [],
+                counters,
+                fused=True,
                 grad_scale=divisor,
                 found_inf=skipped,
+                **settings,
             )
-            torch._foreach_sub_(counters, [skipped] * len(counters))
-        for weight in self._weights.values():
-            weight.grad = None
-        return norm, skipped
+
+
+def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if isinstance(value, int | float)}

@@ -1,4 +1,4 @@
-"""How far a run has come: all that a checkpoint holds besides tensors."""
+"""How far a run has come. Each checkpoint holds this."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,9 +16,10 @@ class Progress:
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     evaluated_step: int = 0  # of the latest periodic evaluation
-    best_step: int | None = None  # of the checkpoint with the lowest validation loss
-    best_loss: float | None = None
+    best_step: int | None = None  # of the checkpoint with the best `train.best_metric`
+    best_loss: float | None = None  # that metric, negated if more is better
     evaluations_without_gain: int = 0
+    stopped: bool = False  # by a callback of the user's
     eval_examples: int | None = None  # of each periodic evaluation
     micro_batch_size: int | None = None  # as it was chosen automatically
     micro_batch_setting: str = ""  # the hardware and the keys for which it was chosen

@@ -1,8 +1,12 @@
 """The run folder: its names, and which run may go on in it."""
 
 import json
+import math
+import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
 from typing import Any
 
 from raymill import folders, storage
@@ -20,10 +24,11 @@ FINISHED = (*COMPLETE, "pruned")  # these have a model
 _FREE = (
     *("output", "scale.", "generate.", "export.", "log.", "data.cache"),
     *("train.micro_batch_size", "train.gradient_checkpointing", "train.compile", "train.cuda_graphs"),
-    *("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.profile"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.profile", "train.callbacks"),
     # The fingerprint decides whether the data is the same.
     *("data.path", "data.val_path"),
 )
+_PACKAGES = ("raymill", "torch", "transformers", "peft", "ray")
 _LENGTH = ("train.epochs", "train.max_steps")
 _NEW_RUN = "Choose another `output`; `model.init_from={}` starts it from these weights"
 
@@ -37,54 +42,22 @@ def asset_hashes(folder: str) -> dict[str, str]:
     return dict(zip((file.name for file in files), content_hashes(files), strict=True))
 
 
+def _entry(name: str) -> cached_property[str]:
+    return cached_property(lambda folder: storage.join(folder.location, name))
+
+
 @dataclass(frozen=True)
 class RunFolder:
     location: str
 
+    config, metrics, summary = _entry("config.yaml"), _entry("metrics.csv"), _entry("summary.json")
+    model, cache, data_files = _entry("model"), _entry("cache"), _entry("data_files.json")
+    checkpoints, assets = _entry("checkpoints"), _entry("checkpoints/assets")
+    start = _entry(".raymill-start")  # the model made from a checkpoint that `model.init_from` names
+    start_pin = _entry(".raymill-start.json")  # or else where the weights that it names lay, and their fingerprint
+
     def __truediv__(self, name: str) -> str:
         return storage.join(self.location, name)
-
-    @property
-    def config(self) -> str:
-        return self / "config.yaml"
-
-    @property
-    def metrics(self) -> str:
-        return self / "metrics.csv"
-
-    @property
-    def summary(self) -> str:
-        return self / "summary.json"
-
-    @property
-    def model(self) -> str:
-        return self / "model"
-
-    @property
-    def checkpoints(self) -> str:
-        return self / "checkpoints"
-
-    @property
-    def assets(self) -> str:
-        return storage.join(self.checkpoints, "assets")
-
-    @property
-    def start(self) -> str:
-        """The model made from a checkpoint that `model.init_from` names."""
-        return self / ".raymill-start"
-
-    @property
-    def start_pin(self) -> str:
-        """Where the weights that `model.init_from` names lay when the run began, and their fingerprint."""
-        return self / ".raymill-start.json"
-
-    @property
-    def data_files(self) -> str:
-        return self / "data_files.json"
-
-    @property
-    def cache(self) -> str:
-        return self / "cache"
 
     @property
     def is_sweep(self) -> bool:
@@ -201,3 +174,13 @@ class RunFolder:
         for cause, was, now in zip(causes, before.split("-"), fingerprint.split("-"), strict=False):
             if was != now:
                 raise InputError(f"{self.location} holds a run {cause}. {_NEW_RUN.format(self.location)}")
+
+    def write_summary(self, values: dict[str, Any]) -> dict[str, Any]:
+        # JSON has no NaN.
+        known = {
+            key: None if isinstance(item, float) and not math.isfinite(item) else item for key, item in values.items()
+        }
+        found = {name: package.version for name in _PACKAGES for package in metadata.distributions(name=name)}
+        versions = {"raymill": "unknown", "python": platform.python_version()} | found
+        storage.write_json(self.summary, summary := known | {"format": FORMAT, "versions": versions})
+        return summary

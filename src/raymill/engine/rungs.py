@@ -6,16 +6,20 @@ would reach a trial after it had gone on.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from raymill import storage
+from raymill.engine.callback import Callback
+from raymill.engine.run_state import Run
 from raymill.errors import InputError
+
+_EXAMPLES = 512
 
 
 @dataclass(frozen=True)
-class Rungs:
+class Rungs(Callback):
     folder: str
     trial: str
     shares: tuple[float, ...]
@@ -25,6 +29,22 @@ class Rungs:
 
     def at_steps(self, steps: int) -> dict[int, float]:
         return {step: share for share in sorted(self.shares) if (step := max(1, round(share * steps))) < steps}
+
+    def on_step(self, run: Run) -> None:
+        # A trial that has stopped by itself is not judged.
+        if not (share := self.at_steps(run.steps).get(run.step)) or run.team.maximum(run.stopping)[0]:
+            return
+        assert run.job.corpus.val
+        result = run.evaluate(examples := run.job.corpus.val.sample(_EXAMPLES), None)
+        if self.metric not in result.metrics:  # decoding is slow, and only some metrics need it
+            result = run.evaluate(examples, run.scoring)
+        if self.metric not in result.metrics:
+            raise missing_metric(self.metric, result.metrics)
+        run.log_evaluation(result, "rung_")
+        if not run.team.gather(run.is_main and self.passes(share, result.metrics[self.metric]))[0]:
+            run.pruned, run.stopping = replace(result, metrics=result.metrics | {"rung": share}), True
+
+    on_start = on_step  # a resumed trial may have been saved at a rung
 
     def passes(self, share: float, value: float) -> bool:
         """Records a result, and compares it with those that reached the rung before it."""

@@ -22,12 +22,13 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "raymill-checkpoint")
         self._writing: Future[None] | None = None
 
-    def save(self, progress: Mapping[str, Any], metrics: bytes) -> None:
+    def save(self, state: Mapping[str, Any], metrics: bytes) -> None:
         """Training waits for a copy in memory, and for the write before if that is still going on."""
         self.wait()
         team, job = self._learner.team, self._job
         if team.leads or self._learner.sharded:
-            state = {"progress": progress, "fingerprint": job.fingerprint, "config": job.config.model_dump(mode="json")}
+            progress = state["progress"]
+            state = {**state, "fingerprint": job.fingerprint, "config": job.config.model_dump(mode="json")}
             others = {STATE: json.dumps(state | job.pins, indent=2).encode(), METRICS: metrics} if team.leads else {}
             pieces = checkpoints.snapshot(self._learner.state(), team.leads)
             self._writing = self._thread.submit(self._write, progress["step"], pieces, others, progress["best_step"])

@@ -1,5 +1,6 @@
 """FSDP: each worker keeps a range of the rows of every weight."""
 
+from raymill.ops.dtensor import first_row, local
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,33 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from raymill.engine.team import Team
-
-
-def _is_sharded(tensor: Tensor) -> bool:
-    # Importing DTensor takes most of a second, which only FSDP should pay.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This worker's rows, sharing their memory."""
-    return tensor._local_tensor if _is_sharded(tensor) else tensor  # type: ignore[attr-defined]
-
-
-def first_row(tensor: Tensor) -> int | None:
-    """Where this worker's rows begin; None if every worker has the whole tensor."""
-    if not _is_sharded(tensor):
-        return None
-    return dist.get_rank() * -(-len(tensor) // dist.get_world_size())
-
-
-def shaped_like(rows: Tensor, weight: Any) -> Tensor:
-    """`rows` as this worker's part of a tensor that is spread as `weight` is."""
-    if not _is_sharded(weight):
-        return rows
-    return type(weight).from_local(
-        rows, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
-    )
 
 
 @torch.no_grad()

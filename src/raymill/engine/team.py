@@ -1,6 +1,5 @@
 """The workers of a run, as one of them sees them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,13 +23,13 @@ class Team:
             dist.all_reduce(values)
         return values
 
-    def any(self, flags: Sequence[bool]) -> list[bool]:
-        """For each flag, whether some worker has set it."""
+    def maximum(self, *values: float) -> list[float]:
+        """Of each value, the largest that any worker has. For a flag, that is whether some worker has set it."""
         if self.size == 1:
-            return list(flags)
-        counts = torch.tensor(flags, dtype=torch.int32)
-        dist.all_reduce(counts, group=self._hosts)
-        return [count > 0 for count in counts.tolist()]
+            return list(values)
+        largest = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self._hosts)
+        return list(largest.tolist())
 
     def gather[T](self, value: T) -> list[T]:
         """Every worker's value, by rank."""
@@ -39,5 +38,5 @@ class Team:
             dist.all_gather_object(values, value, group=self._hosts)
         return values
 
-    def wait(self) -> None:
-        self.any([False])
+    def barrier(self) -> None:
+        self.maximum(0)

@@ -33,14 +33,10 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return nn.functional.linear(rows, weight, bias)
 
 
-def weight_gradients(grad: Tensor, rows: Tensor, with_bias: bool) -> tuple[Tensor, Tensor]:
-    """`grad.T @ rows` and, if it is asked for, `grad.sum(0)`, by oneDNN and with no transposed copy."""
-    return torch.mkldnn_linear_backward_weights(grad.to_mkldnn(), rows.to_mkldnn(), grad, with_bias)
-
-
 def weight_gradient(grad: Tensor, rows: Tensor) -> Tensor:
+    """`grad.T @ rows`, without a transposed copy where oneDNN does it."""
     if _suits_onednn(grad.T, rows.T) and len(rows) >= _FEW_ROWS:
-        return weight_gradients(grad, rows, False)[0]
+        return torch.mkldnn_linear_backward_weights(grad.to_mkldnn(), rows.to_mkldnn(), grad, False)[0]
     return product(grad.T, rows.T)
 
 

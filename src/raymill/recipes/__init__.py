@@ -1,12 +1,10 @@
 """The recipes, and how one is found by name."""
 
 import difflib
-import importlib
-import os
-import sys
 from typing import TYPE_CHECKING, Any
 
-from raymill.errors import InputError
+from raymill.config.loading import import_class
+from raymill.errors import InputError, blame
 
 if TYPE_CHECKING:
     from raymill.engine.recipe import Recipe
@@ -28,13 +26,5 @@ def find(name: object) -> "type[Recipe[Any, Any]]":
         raise InputError(f"recipe: {problem}; {f'did you mean {nearest[0]}?' if nearest else choices}")
     from raymill.engine.recipe import Recipe
 
-    module, _, attribute = BUILT_IN.get(name, name).partition(":")
-    if name not in BUILT_IN and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # as for `python script.py`, a module beside the user needs no install
-    try:
-        found = getattr(importlib.import_module(module), attribute, None)
-    except (ImportError, ValueError, TypeError) as error:
-        raise InputError(f"recipe: cannot import {module!r}: {error}") from error
-    if not (isinstance(found, type) and issubclass(found, Recipe)):
-        raise InputError(f"recipe: {module} has no subclass of raymill.engine.recipe.Recipe named {attribute!r}")
-    return found
+    with blame("recipe"):
+        return import_class(BUILT_IN.get(name, name), Recipe)  # type: ignore[type-abstract]

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Self
 
 from raymill import storage
 from raymill.config import Config
 from raymill.config.loading import flatten
-from raymill.engine.report import Report
+from raymill.engine.callback import Callback, Report
 from raymill.engine.run_folder import RunFolder
 from raymill.errors import blame, needs_extra
 
@@ -172,42 +172,44 @@ def check_installed(config: Config) -> None:
             import_module(name)
 
 
-@contextmanager
-def tracked(config: Config, report: Callable[[Report], None]) -> Iterator[Callable[[Report], None]]:
-    """`report`, and the config's trackers besides. One that fails does not end the run."""
-    location = storage.join(config.output, _IDS)
-    ids: dict[str, Any] = storage.read_json(location) if config.log.trackers and storage.exists(location) else {}
-    senders: dict[str, Send] = {}
+class Trackers(Callback):
+    """The config's trackers, for the length of a `with` block. One that fails does not end the run."""
 
-    def both(news: Report) -> None:
-        report(news)
-        rows = [
-            (int(row["step"]), {n: v for n, v in row.items() if n != "step" and math.isfinite(v)}) for row in news.rows
-        ]
-        for name, send in list(senders.items()) if rows else ():
-            try:
-                send(rows)
-            except Exception as error:
-                del senders[name]
-                give_up(name, error)
+    def __init__(self, config: Config, say: Callable[[str], None]) -> None:
+        self._config, self._say, self._stack = config, say, ExitStack()
+        self._senders: dict[str, Send] = {}
 
-    def give_up(name: str, error: Exception) -> None:
-        report(Report(notices=[f"{name} has failed and gets no more rows; metrics.csv has them all: {error}"]))
-
-    def leave(name: str, tracker: AbstractContextManager[Send], *outcome: Any) -> None:
+    @contextmanager
+    def _or_dropped(self, name: str) -> Iterator[None]:
         try:
-            tracker.__exit__(*outcome)
+            yield
         except Exception as error:
-            give_up(name, error)
+            self._senders.pop(name, None)
+            self._say(f"{name} has failed and gets no more rows; metrics.csv has them all: {error}")
 
-    with ExitStack() as stack:
-        check_installed(config)
+    def _leave(self, name: str, tracker: AbstractContextManager[Send], *outcome: Any) -> None:
+        with self._or_dropped(name):
+            tracker.__exit__(*outcome)
+
+    def __enter__(self) -> Self:
+        check_installed(config := self._config)
+        location = storage.join(config.output, _IDS)
+        ids = storage.read_json(location) if config.log.trackers and storage.exists(location) else {}
         for name in dict.fromkeys(config.log.trackers):
-            try:
-                senders[name] = (tracker := _TRACKERS[name](config, ids)).__enter__()
-            except Exception as error:
-                give_up(name, error)
-                continue
-            stack.push(partial(leave, name, tracker))
-            storage.write_json(location, ids)
-        yield both
+            with self._or_dropped(name):
+                self._senders[name] = (tracker := _TRACKERS[name](config, ids)).__enter__()
+                self._stack.push(partial(self._leave, name, tracker))
+                storage.write_json(location, ids)
+        return self
+
+    def __exit__(self, *outcome: Any) -> None:
+        self._stack.__exit__(*outcome)
+
+    def on_report(self, report: Report) -> None:
+        rows = [
+            (int(row["step"]), {n: v for n, v in row.items() if n != "step" and math.isfinite(v)})
+            for row in report.rows
+        ]
+        for name, send in list(self._senders.items()) if rows else ():
+            with self._or_dropped(name):
+                send(rows)

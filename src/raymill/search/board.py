@@ -4,8 +4,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from raymill.engine.callback import Report
 from raymill.engine.display import plain_console
-from raymill.engine.report import Report
 from raymill.search.folder import SweepFolder, Trial, shown
 
 _ROWS = 20

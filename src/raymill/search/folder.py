@@ -8,7 +8,6 @@ from typing import Any
 
 from raymill import folders, storage
 from raymill.config.loading import read_values, to_yaml
-from raymill.engine import delivery
 from raymill.engine.run_folder import COMPLETE, FINISHED, RunFolder
 from raymill.errors import InputError
 
@@ -122,4 +121,4 @@ class SweepFolder:
             facts |= {name: value for name, value in best.summary.items() if name.startswith("val_")}
         statuses = [trial.status for trial in self.trials]
         counts = {status: statuses.count(status) for status in sorted(set(statuses))}
-        return delivery.write_summary(self.root, facts | {"trials": counts})
+        return self.root.write_summary(facts | {"trials": counts})

@@ -1,4 +1,4 @@
-"""`raymill prepare distill`."""
+"""`raymill prepare`: a subcommand for each recipe that has raw material."""
 
 from typing import Annotated, Literal
 
@@ -7,7 +7,7 @@ from typer import Option
 _TEXT, _SCALE = "Normalisation (by default the teacher's own, or Vosk's if it has only a vocab.txt)", "Scale"
 
 
-def command(
+def distill(
     teacher: Annotated[
         str, Option(help="An ONNX file, a folder with vocab.txt and bert.int8.onnx, or a transformers model.")
     ],

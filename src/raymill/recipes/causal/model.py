@@ -1,5 +1,6 @@
 """A transformers model as the engine trains it."""
 
+from raymill.objectives.load_balancing import top_k_loss
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -124,7 +125,7 @@ class CausalLM(nn.Module):
             real=batch["real"] if batch.steady else None,
         )
         routers = outputs.router_logits if routing else ()
-        return loss, right, _imbalance(routers, self.config.num_experts_per_tok, batch) if routers else None
+        return loss, right, top_k_loss(routers, self.config.num_experts_per_tok, batch) if routers else None
 
     def _separate_loss(self, batch: Batch) -> Losses:
         lengths, logits, imbalances = batch.host["lengths"], [], []
@@ -153,15 +154,3 @@ class CausalLM(nn.Module):
             yield self.lm
         finally:
             self.config._attn_implementation = before
-
-
-def _imbalance(routers: Sequence[Tensor], chosen: int, batch: Batch) -> Tensor:
-    """transformers' load-balancing loss of each example alone, times the example's labels, summed."""
-    shares, example = torch.stack(list(routers)).softmax(-1, torch.float32), (batch["positions"] == 0).cumsum(0) - 1
-    choices = torch.zeros_like(shares).scatter_(-1, shares.topk(chosen).indices, 1.0)
-    lengths, experts = batch["lengths"][:, None], shares.shape[-1]
-    load, share = (
-        shares.new_zeros(len(lengths), experts).index_add(0, example, values.mean(0)) / lengths
-        for values in (choices, shares)
-    )
-    return (load * share).sum(1)[example[batch["rows"]]].sum() * experts

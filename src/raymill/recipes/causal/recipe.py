@@ -13,21 +13,24 @@ import torch
 from torch import nn
 
 from raymill import storage
-from raymill.data.examples import Arrays, Corpus, Examples, split
-from raymill.data.files import DataFile, list_files, with_suffix
+from raymill.data.examples import Arrays, Corpus, Examples
+from raymill.data.files import list_files, with_suffix
 from raymill.data.fingerprints import model_fingerprint, pinned_model, sampled_fingerprint
 from raymill.data.index import Indexer
 from raymill.engine.hardware import DTYPES
-from raymill.engine.recipe import Goal, Recipe
+from raymill.engine.recipe import Goal, Recipe, Scores, Scoring
 from raymill.engine.run_folder import RunFolder
 from raymill.errors import InputError, blame
-from raymill.recipes.causal import prompts, sampling, settings, text, verification, vocabulary, weights
+from raymill.recipes.causal import discovery, prompts, sampling, settings, verification, vocabulary, weights
 from raymill.recipes.causal.encoding import load_encoder
 from raymill.recipes.causal.model import CausalLM
 from raymill.recipes.causal.source import ADAPTER, NOTES, Source, base_of, is_location, read_notes
+from raymill.recipes.causal.token_data import TokenData
 from raymill.recipes.causal.tokens import token_ids
+from raymill.recipes.lora import composing
+from raymill.recipes.multipack import transcription
 
-_LEAST_ADDED_RATE = 1e-3
+_LEAST_ADDED_RATE, _PREVIEW_TOKENS = 1e-3, 48
 _TRIED_WHOLE = 200_000_000  # parameters up to which the weights too are written before the first step
 _NO_EFFECT_ON_LOGITS = re.compile(r".*(dropout|drop|_aux_loss_coef|_token_id)|use_cache|output_router_logits")
 _CHOOSING_KEYS = ("data.text_column", "data.path_column", "data.transcript_column", "data.locales", "data.genres")
@@ -49,8 +52,10 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
     goals: ClassVar[Mapping[str, Goal]] = {
         "val_loss": Goal("min", _TOKENIZER_KEYS),
         "val_accuracy": Goal("max", _TOKENIZER_KEYS),
-        "val_bits_per_byte": Goal("min"),
+        **dict.fromkeys(("val_bits_per_byte", "val_wer", "val_cer"), Goal("min")),
     }
+    prefers: ClassVar[discovery.Kind] = "records"
+    """How files are read that could be of two kinds."""
     validation_keys = (*Recipe.validation_keys, *_CHOOSING_KEYS)
 
     @property
@@ -77,7 +82,17 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         source.notes["balanced"] = indexer.version > 1 and isinstance(model, settings.Pretrained)
         return source
 
-    def source_to_train(self, indexer: Indexer) -> Source:
+    def _adapter(self) -> Path | None:
+        has_one = self.start and storage.exists(storage.join(self.start, ADAPTER))
+        return storage.local_folder(self.start) if self.start and has_one else None
+
+    def _base(self, pin: str | None = None) -> str | None:
+        """Where the whole weights are that the model starts from, or that its adapter adapts."""
+        base = base_of(adapter) if (adapter := self._adapter()) else self._weights
+        with blame("it would start from another model"):
+            return pinned_model(base, pin) if base and pin else base
+
+    def source_for(self, indexer: Indexer, found: discovery.Found) -> Source:
         """With its first weights pinned: by what a run that has begun has stored, or else as they are now."""
         source, base = self.open_source(indexer), self._base()
         if indexer.version == 1:
@@ -90,40 +105,14 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
             source.notes["base"] = pin or model_fingerprint(base)
         return source
 
-    def _adapter(self) -> Path | None:
-        has_one = self.start and storage.exists(storage.join(self.start, ADAPTER))
-        return storage.local_folder(self.start) if self.start and has_one else None
+    @override
+    def index(self, indexer: Indexer) -> Corpus:
+        data = TokenData(indexer, self.config.data, self.prefers)
+        return data.corpus(found := data.choose(), self.source_for(indexer, found))
 
-    def _base(self, pin: str | None = None) -> str | None:
-        """Where the whole weights are that the model starts from, or that its adapter adapts."""
-        base = base_of(adapter) if (adapter := self._adapter()) else self._weights
-        with blame("it would start from another model"):
-            return pinned_model(base, pin) if base and pin else base
-
-    def row_length(self, source: Source) -> int:
-        """The most tokens of one piece of plain text."""
-        return min(self.config.data.max_length, source.context or self.config.data.max_length)
-
-    def index_text(self, indexer: Indexer, files: Sequence[DataFile], source: Source) -> tuple[Examples, np.ndarray]:
-        data = self.config.data
-        options = text.TextSettings(
-            indexer.share(source.write_tokenizer),
-            data.text_column,
-            self.row_length(source),
-            source.context,
-            indexer.version,
-        )
-        examples, documents = text.index_text(indexer, files, options)
-        source.notes.setdefault("chat", text.holds_chats(files))
-        return replace(examples, pack_length=data.max_length), documents
-
-    def corpus(
-        self, indexer: Indexer, source: Source, train: Examples, groups: np.ndarray, val: Examples | None
-    ) -> Corpus:
-        """Without validation examples, a share of the groups of training examples is held out."""
-        if val is None:
-            train, val = split(train, self.config.data.val_fraction, groups)
-        return Corpus(train, val, indexer.share(source.write))
+    @override
+    def validation(self, indexer: Indexer, location: str) -> Examples:
+        return TokenData(indexer, self.config.data, self.prefers).validation(location, self.open_source(indexer))
 
     @override
     def build(self, assets: Path, frozen: torch.dtype) -> CausalLM:
@@ -178,7 +167,14 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
     @override
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
         per_byte = {"bits_per_byte": sums["loss"] / math.log(2) / sums["bytes"]} if sums.get("bytes") else {}
-        return {"accuracy": sums["right"] / sums["count"], **per_byte}
+        edits = (
+            {"wer": ("word_errors", "words"), "cer": ("character_errors", "characters")} if sums.get("words") else {}
+        )
+        return {
+            "accuracy": sums["right"] / sums["count"],
+            **per_byte,
+            **{n: sums[a] / sums[b] for n, (a, b) in edits.items()},
+        }
 
     @override
     def show(self, assets: Path, example: np.ndarray) -> str:
@@ -222,20 +218,31 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
             adapters.merge(model.lm)
         weights.save(model, folder, self._whole_dtype(model))
 
-    def continue_text(self, model: CausalLM, prompt: str, **options: Any) -> str:
-        """A chat model's answer to a prompt, or else the prompt and what follows it."""
-        encoder, chat = model.encoder, self.config.generate.chat
-        if model.notes.get("chat") if chat is None else chat:
-            (ids,) = encoder.ids([encoder.render([{"role": "user", "content": prompt}], True)])
-            return str(encoder.backend.decode(sampling.sample(model, ids, self.config.generate, **options)))
-        ids = encoder.opening + encoder.ids([prompt])[0] or [encoder.eos]
-        tokens = ids + sampling.sample(model, ids, self.config.generate, **options)
-        # Decoded together, as a token's spacing can depend on the one before.
-        return prompt + str(encoder.backend.decode(tokens)[len(encoder.backend.decode(ids)) :])
+    @override
+    def scoring(self, assets: Path) -> Scoring | None:
+        is_speech = "speech" in read_notes(assets)
+        return Scoring(self.config.generate.max_examples, transcription.GROUP) if is_speech else None
+
+    @override
+    def score(self, model: CausalLM, examples: list[np.ndarray]) -> Scores:
+        return transcription.score(model, examples)
+
+    @override
+    def preview(self, model: CausalLM) -> str | None:
+        keys = self.config.generate
+        if model.notes.get("songs"):
+            short = keys.model_copy(update={"length": min(keys.length, _PREVIEW_TOKENS)})
+            return " ".join(composing.compose(model, keys.prompt.split(), short))
+        shows_text = self.prefers == "stream" and "speech" not in model.notes
+        return sampling.continue_text(model, keys.prompt, keys) if shows_text else None
 
     @override
     def generate(self, model: CausalLM, inputs: Sequence[str], output: str | None) -> Iterator[str]:
+        keys = self.config.generate
+        if model.notes.get("songs") or keys.ban:
+            return composing.compose_songs(model, inputs, output, keys)
         if output:
-            raise InputError("--output: this recipe prints its result")
-        for prompt in prompts.read(inputs) or [self.config.generate.prompt]:
-            yield self.continue_text(model, prompt)
+            raise InputError("--output: this model's result is printed")
+        if "speech" in model.notes:
+            return transcription.transcribe_files(model, inputs)
+        return (sampling.continue_text(model, prompt, keys) for prompt in prompts.read(inputs) or [keys.prompt])

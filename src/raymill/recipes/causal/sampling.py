@@ -55,3 +55,15 @@ def sample(model: CausalLM, prompt: Sequence[int], settings: Generate, **options
             if tokens[-1] in model.end_tokens:
                 return tokens[len(prompt) : -1]
     return tokens[len(prompt) :]
+
+
+def continue_text(model: CausalLM, prompt: str, settings: Generate) -> str:
+    """A chat model's answer to a prompt, or else the prompt and what follows it."""
+    encoder, chat = model.encoder, settings.chat
+    if model.notes.get("chat") if chat is None else chat:
+        (ids,) = encoder.ids([encoder.render([{"role": "user", "content": prompt}], True)])
+        return str(encoder.backend.decode(sample(model, ids, settings)))
+    ids = encoder.opening + encoder.ids([prompt])[0] or [encoder.eos]
+    tokens = ids + sample(model, ids, settings)
+    # Decoded together, as a token's spacing can depend on the one before.
+    return prompt + str(encoder.backend.decode(tokens)[len(encoder.backend.decode(ids)) :])

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -14,6 +15,10 @@ from pydantic import (
 
 from raymill import config, storage
 from raymill.config.schema import Fraction, listed
+
+Instrument = Literal[
+    "bass", "clean", "clean0", "clean1", "distorted", "distorted0", "distorted1", "distorted2", "drums", "leads", "pads"
+]
 
 
 def hub_name_or_location(name: str) -> str:
@@ -72,6 +77,20 @@ class Data(config.Data):
     """The tokens of a row."""
     text_column: str = "text"
     """The column of a JSONL or parquet file that holds plain text."""
+    locales: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(listed)] = None
+    """The locales of a speech corpus to use; by default all."""
+    path_column: str = "neucodec_path"
+    """The column that names an utterance's entry in the zip files."""
+    transcript_column: str = "sentence"
+    """The column that holds its transcript."""
+    speech_vocab: Annotated[int, Field(ge=1, le=1 << 20)] = 65536
+    """How many values a speech code can have."""
+    spaced: bool = False
+    """Put a space between speech tokens, for models that were trained so. It doubles the length."""
+    genres: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(listed)] = None
+    """Use the songs that have any of these genres, such as `rock`; by default all."""
+    extend_tokenizer: bool = False
+    """Make each event one token."""
 
 
 class Train(config.Train):
@@ -94,6 +113,10 @@ class Generate(config.Section):
     """Draw from this many of the likeliest tokens; 0 for all."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the draws."""
+    max_examples: NonNegativeInt = 256
+    """How many validation utterances are transcribed for `val_wer` and `val_cer`."""
+    ban: Annotated[list[Instrument], BeforeValidator(listed)] = Field(default=[])
+    """Instruments that get no events; `clean` and `distorted` stand for all such guitars."""
 
 
 class Export(config.Section):

@@ -1,5 +1,6 @@
 """From a teacher and a corpus to a data set. Each shard appears whole, so a stopped build goes on where it was."""
 
+from raymill.storage import Location
 import hashlib
 import json
 import os
@@ -31,7 +32,6 @@ MANIFEST = "manifest.jsonl"
 _GROUP_BATCHES = 32
 # The tokens of a shard, padded: with vectors of 1,024 float32 values it is as large as a file may be.
 _MAX_SHARD_TOKENS = npz.MAX_BYTES // (1028 * 4)
-type Location = str | os.PathLike[str]
 type Counts = Generator[int]
 
 

@@ -1,5 +1,6 @@
 """The student, over a flat run of tokens. Its weights are named as in torch's `TransformerEncoder`."""
 
+from raymill.objectives.teacher_vectors import VectorLoss
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +12,12 @@ from raymill.errors import InputError
 from raymill.ops.attention import attend
 from raymill.ops.dropout import dropout
 from raymill.ops.linear import Linear, linear
-from raymill.ops.segments import Layout, Segments
-from raymill.recipes.distill import cpu_layer
+from raymill.ops.segments import Layout
 from raymill.recipes.distill.token_map import UNK, TokenMap
 
 TOKEN_TYPES = 2
 # torch's own 1.0 is so large that a rate of 3e-4 hardly moves the row of a rare token.
 _EMBEDDING_SCALE = 0.02
-_SHORTEST = 1e-8  # as in torch's cosine_similarity
 
 
 @dataclass(frozen=True)
@@ -66,40 +65,11 @@ class Layer(nn.Module):
         self.linear1, self.linear2 = Linear(shape.hidden, shape.feed_forward), Linear(shape.feed_forward, shape.hidden)
         self.norm1, self.norm2 = nn.LayerNorm(shape.hidden), nn.LayerNorm(shape.hidden)
 
-    def forward(self, states: Tensor, segments: Layout | cpu_layer.Heads) -> Tensor:
+    def forward(self, states: Tensor, segments: Layout) -> Tensor:
         rate, attention = self.rate if self.training else 0.0, self.self_attn
-        if isinstance(segments, cpu_layer.Heads):
-            later = attention.out_proj, self.norm2, self.linear1, self.linear2
-            weights: list[Tensor] = [
-                self.norm1.weight,
-                self.norm1.bias,
-                attention.in_proj_weight,
-                attention.in_proj_bias,
-            ]
-            weights += [weight for part in later for weight in (part.weight, part.bias)]
-            return cpu_layer.Layer.apply(states, segments, rate, self.norm1.eps, *weights)
         states = states + dropout(attention(self.norm1(states), segments, rate), rate)
         inner = dropout(nn.functional.gelu(self.linear1(self.norm2(states))), rate)
         return states + dropout(self.linear2(inner), rate)
-
-
-class _Loss(torch.autograd.Function):
-    """The loss, the mean squared errors and the cosines, each summed over the tokens. Only the loss has a gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, vectors: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor, Tensor]:
-        ours, theirs = (values.norm(dim=1, keepdim=True).clamp_(min=_SHORTEST) for values in (vectors, targets))
-        errors = (vectors - targets).norm(dim=1).square_() / vectors.shape[1]
-        cosines = (vectors * targets).sum(1, keepdim=True) / (ours * theirs)
-        # A token's gradient is a multiple of its vector minus a multiple of its target.
-        slope = 2 / vectors.shape[1]
-        ctx.save_for_backward(vectors, targets, slope + weight * cosines / ours**2, slope + weight / (ours * theirs))
-        return errors.sum() + weight * (1 - cosines).sum(), errors.sum(), cosines.sum()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor, None, None]:
-        vectors, targets, of_vectors, of_targets = ctx.saved_tensors
-        return (vectors * (grad * of_vectors)).addcmul_(targets, grad * of_targets, value=-1), None, None
 
 
 class Student(nn.Module):
@@ -134,19 +104,15 @@ class Student(nn.Module):
             raise InputError(f"a row has {segments.longest:,} tokens, and the student takes {self.shape.positions:,}")
         places = self.position_embedding(batch["positions"]) + self.type_embedding.weight[0]
         states = self.token_embedding(self.rows[batch["ids"]]) + places
-        layout: Layout | cpu_layer.Heads = segments
-        if isinstance(segments, Segments) and cpu_layer.suits(states):
-            layout = cpu_layer.Heads(segments, self.shape.heads)
-            states = nn.functional.pad(states, (0, 0, 0, layout.spare))
         for layer in self.layers:
-            states = layer(states, layout)
-        return self.projection(self.norm(states))[: len(places)].float()
+            states = layer(states, segments)
+        return self.projection(self.norm(states)).float()
 
     def forward(self, batch: Batch) -> Sums:
         vectors = self.vectors(batch)
         count = batch["real"].sum() if batch.steady else len(vectors)
         # A filler's vector and target are then both zero, which has a known loss and no gradient.
         vectors = vectors * batch["real"][:, None] if batch.steady else vectors
-        loss, error, cosine = _Loss.apply(vectors, batch["targets"].float(), self.cosine_weight)
+        loss, error, cosine = VectorLoss.apply(vectors, batch["targets"].float(), self.cosine_weight)
         loss = loss - self.cosine_weight * (len(vectors) - count)
         return {"loss": loss, "count": count, "error": error.detach(), "cosine": cosine.detach()}

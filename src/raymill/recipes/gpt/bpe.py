@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -20,6 +20,14 @@ _PLACES = 32
 _SNIPPET = re.compile(r"(?:\s{0,64}\S{1,64}){1,4}|\s{1,64}")
 
 
+class BpeSettings(NamedTuple):
+    column: str
+    fraction: float
+    merges: int
+    joins_lines: bool  # as the events of a song are joined
+    version: int
+
+
 def _sample(groups: Sequence[list[texts.Piece]], characters: int) -> Iterator[str]:
     chosen = groups[:: -(-len(groups) // max(_PLACES, 2 * characters // texts.PIECE_BYTES)) or 1]
     for group in chosen:
@@ -32,7 +40,8 @@ def _sample(groups: Sequence[list[texts.Piece]], characters: int) -> Iterator[st
                 break
 
 
-def _train(files: Sequence[DataFile], column: str, fraction: float, merges: int, version: int, target: str) -> Part:
+def _train(files: Sequence[DataFile], settings: BpeSettings, target: str) -> Part:
+    column, fraction, merges, joins_lines, version = settings
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=len(alphabet) + 1 + merges,
@@ -42,12 +51,12 @@ def _train(files: Sequence[DataFile], column: str, fraction: float, merges: int,
     )
     groups = list(texts.grouped(texts.pieces(files, column, fraction, version))) if merges else []
     backend = byte_level(tokenizers.models.BPE())
-    backend.train_from_iterator(_sample(groups, max(_FEWEST_CHARACTERS, _CHARACTERS_PER_MERGE * merges)), trainer)
+    sample = _sample(groups, max(_FEWEST_CHARACTERS, _CHARACTERS_PER_MERGE * merges))
+    backend.train_from_iterator((text.replace("\n", " ") if joins_lines else text for text in sample), trainer)
     storage.write_bytes(target, backend.to_str().encode())
     return Part({})
 
 
-def train(indexer: Indexer, files: Sequence[DataFile], column: str, fraction: float, merges: int) -> Any:
-    task = partial(_train, files, column, fraction, merges, indexer.version)
-    (written,) = indexer.scan(files, ("bpe", column, fraction, merges, indexer.version), lambda: [task]).written
+def train(indexer: Indexer, files: Sequence[DataFile], settings: BpeSettings) -> Any:
+    (written,) = indexer.scan(files, settings, lambda: [partial(_train, files, settings)]).written
     return wrap(tokenizers.Tokenizer.from_str(storage.read_bytes(written).decode()))

@@ -1,5 +1,6 @@
 """gpt's keys as one of transformers' architectures, and what those lack: dropout in llama, a balancing loss by row."""
 
+from raymill.objectives.load_balancing import switch_loss
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -57,18 +58,6 @@ def check_start(config: Config, source: Source) -> None:
         setattr(architecture, name, config.model.overrides.get(name, rate))
 
 
-def balancing_loss(logits: Tensor, row_of: Tensor, lengths: Tensor) -> Tensor:
-    """Switch Transformer's loss of each row, times the row's tokens, summed, and averaged over the layers.
-
-    `logits` are the routers', `[layers, tokens, experts]`. A row whose tokens spread evenly adds its length.
-    """
-    layers, _, experts = logits.shape
-    wishes = logits.softmax(-1, torch.float32)
-    choices = torch.zeros_like(wishes).scatter_(-1, wishes.argmax(-1, keepdim=True), 1.0)
-    loads = wishes.new_zeros(layers, len(lengths), experts).index_add_(1, row_of, choices) / lengths[:, None]
-    return (loads[:, row_of] * wishes).sum() * (experts / layers)
-
-
 class GptModel(CausalLM):
     def __init__(self, lm: Any, assets: Path, settings: Model) -> None:
         super().__init__(lm, assets)
@@ -96,4 +85,4 @@ class GptModel(CausalLM):
         if not (routed and self.training):
             return sums
         row_of = (batch["positions"] == 0).cumsum(0) - 1
-        return {**sums, "penalty": self._balance * balancing_loss(torch.stack(routed), row_of, batch["lengths"])}
+        return {**sums, "penalty": self._balance * switch_loss(torch.stack(routed), row_of, batch["lengths"])}

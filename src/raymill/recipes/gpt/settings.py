@@ -57,7 +57,7 @@ class Model(causal.Model):
 class Train(config.Train):
     epochs: PositiveInt = 25
     batch_size: PositiveInt = 24
-    optimizer: Literal["adamw", "muon"] = "muon"
+    optimizer: str = "muon"
     lr: PositiveFloat = 1e-2
     schedule: Literal["constant", "linear", "cosine"] = "linear"
     betas: tuple[Fraction, Fraction] = (0.9, 0.99)

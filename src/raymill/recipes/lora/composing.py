@@ -1,18 +1,21 @@
 """Continues a song."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
+from pathlib import PurePath
 
 import torch
 import transformers
 from torch import Tensor
 
-from raymill.recipes.causal import sampling
+from raymill import storage
+from raymill.errors import InputError
+from raymill.recipes.causal import prompts, sampling
 from raymill.recipes.causal.model import CausalLM
+from raymill.recipes.causal.settings import Generate
 from raymill.recipes.causal.words import Words
 from raymill.recipes.lora.blocks import event_ids
-from raymill.recipes.lora.settings import Generate
-from raymill.recipes.lora.songs import END, MEASURE
+from raymill.recipes.lora.songs import END, MEASURE, read_events
 
 
 def token_texts(words: Words) -> list[str]:
@@ -85,3 +88,21 @@ def compose(model: CausalLM, events: Sequence[str], settings: Generate) -> list[
     if len(new) > settings.length:
         following = following[:-1] if not text[-1:].isspace() else following
     return [*events, *following[: following.index(END) + 1 if END in following else None]]
+
+
+def compose_songs(model: CausalLM, inputs: Sequence[str], output: str | None, settings: Generate) -> Iterator[str]:
+    if output and len(inputs) > 1:
+        raise InputError("--output: names the file of one song, and there are several inputs")
+    if output and PurePath(output).suffix.lower() not in ("", ".txt"):
+        raise InputError(f"--output: a song is written as text, one event a line; name a .txt file, not {output}")
+    if output and storage.exists(output):
+        raise InputError(f"--output: {output} exists")
+    for prompt in inputs or [settings.prompt]:
+        is_file = bool(inputs) and prompt.lower().endswith(".txt")
+        if inputs and not is_file and prompts.file_named(prompt):
+            raise InputError(f"{prompt}: a song is read from a .txt file with one event a line")
+        events = read_events(storage.resolve(prompt)) if is_file else prompt.split()
+        song = "\n".join(compose(model, events, settings))
+        if output:
+            storage.write_bytes(output, f"{song}\n".encode())
+        yield output or song

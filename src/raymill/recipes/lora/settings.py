@@ -2,25 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from raymill.config.schema import VARIES, listed
+from raymill.config.schema import VARIES
 from raymill.recipes.causal import settings as causal
 
 _FULL_RATE = 2e-5
-
-Instrument = Literal[
-    "bass", "clean", "clean0", "clean1", "distorted", "distorted0", "distorted1", "distorted2", "drums", "leads", "pads"
-]
 
 
 class Data(causal.Data):
     max_length: Annotated[int, Field(ge=2)] = 384
     """The most tokens of a block, or of a pack of text."""
-    genres: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(listed)] = None
-    """Use the songs that have any of these genres, such as `rock`; by default all."""
-    extend_tokenizer: bool = False
-    """Make each event one token."""
 
 
 class Model(causal.Pretrained):
@@ -37,16 +29,10 @@ class Train(causal.Train):
     decay_norms: bool = False
 
 
-class Generate(causal.Generate):
-    ban: Annotated[list[Instrument], BeforeValidator(listed)] = Field(default=[])
-    """Instruments that get no events; `clean` and `distorted` stand for all such guitars."""
-
-
 class Config(causal.Config):
     data: Data
     model: Model = Model()
     train: Train = Train()
-    generate: Generate = Generate()
 
     @model_validator(mode="before")
     @classmethod

@@ -2,14 +2,20 @@
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from raymill import storage
+from raymill.data.files import DataFile, find_files
 from raymill.engine.recipe import Scores
+from raymill.errors import InputError, blame, notify
+from raymill.formats import zips
 from raymill.recipes.causal import sampling
 from raymill.recipes.causal.model import CausalLM
+from raymill.recipes.causal.text import too_long
+from raymill.recipes.multipack.speech import PromptFormat, read_codes
 
 GROUP = 16
 
@@ -48,3 +54,27 @@ def score(model: CausalLM, examples: list[np.ndarray]) -> Scores:
     return Scores(
         dict(sums), [{"reference": said, "transcript": heard} for said, heard in zip(references, results, strict=True)]
     )
+
+
+def _prompt(file: DataFile, prompt_format: PromptFormat, context: int | None) -> np.ndarray:
+    with blame(file.location):
+        if file.size > zips.MAX_ENTRY_BYTES:
+            raise InputError(f"has {file.size:,} bytes, and a code file may have {zips.MAX_ENTRY_BYTES:,}")
+        prompt = prompt_format.prompt(read_codes(storage.read_bytes(file.location), prompt_format.vocab))
+        if context and len(prompt) >= context:
+            raise InputError(too_long(len(prompt), context))
+        return prompt
+
+
+def transcribe_files(model: CausalLM, inputs: Sequence[str]) -> Iterator[str]:
+    if not inputs:
+        raise InputError("name the code files (.pt) to transcribe")
+    prompt_format = PromptFormat(**model.notes["speech"])
+    files = [file for path in inputs for file in find_files(storage.resolve(path), (".pt", ".pth"))]
+    prompts = [_prompt(file, prompt_format, model.context) for file in files]
+    for at in range(0, len(files), GROUP):
+        transcripts = transcribe(model, prompts[at : at + GROUP])
+        for file, (transcript, ended) in zip(files[at:], transcripts, strict=False):
+            if not ended:
+                notify(f"{file.location}: the transcript is cut off: the model had not ended it within its limit")
+            yield f"{file.name}\t{' '.join(transcript.split())}" if len(files) > 1 else transcript

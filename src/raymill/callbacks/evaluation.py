@@ -1,0 +1,67 @@
+"""Periodic validation, and samples of what the model makes."""
+
+from raymill.engine.callback import Callback
+from raymill.engine.evaluation import evaluate
+from raymill.engine.run_state import Run
+from raymill.errors import InputError
+
+_FEWEST_EXAMPLES, _FEWEST_TO_STOP_BY = 16, 64
+# A forward pass costs about a third of a training step, so this keeps evaluation near a tenth of a run.
+_TOKENS_PER_TRAINED_TOKEN = 0.3
+
+
+class Evaluate(Callback):
+    """On a fixed subset of the validation examples. It also finds out whether a step is the best so far."""
+
+    def on_start(self, run: Run) -> None:
+        job, train, progress = run.job, run.config.train, run.progress
+        self._every = train.eval_every or job.recipe.eval_every or job.plan.steps_per_epoch
+        if not (val := job.corpus.val):
+            return
+        trained = self._every * train.batch_size * job.corpus.train.lengths.sum() / job.plan.rows_per_epoch
+        affordable = int(trained * _TOKENS_PER_TRAINED_TOKEN / max(1.0, float(val.lengths.mean())))
+        fewest = _FEWEST_TO_STOP_BY if train.patience else _FEWEST_EXAMPLES
+        progress.eval_examples = progress.eval_examples or max(fewest, affordable)  # a curve keeps its examples
+        self._examples = val.sample(progress.eval_examples)
+        # One example now, so that nothing runs for the first time after the last step.
+        one = val.subset(val.lengths.argmin(keepdims=True))
+        if train.best_metric not in (given := evaluate(run.learner, one, 1, run.scoring).metrics):
+            raise InputError(f"train.best_metric: this run gives no {train.best_metric}, only {', '.join(given)}")
+        decodes = (
+            train.best_metric != "val_loss" and train.best_metric not in evaluate(run.learner, one, 1, None).metrics
+        )
+        self._scoring = run.scoring if decodes or (run.scoring and run.scoring.periodic) else None
+        if progress.evaluated_step < run.step:  # the run has been made longer, and had its end here
+            self.on_step(run)
+            if run.improved is not None:
+                run.save()
+
+    def on_step(self, run: Run) -> None:
+        if run.job.corpus.val and run.step < run.steps and run.step % self._every == 0:
+            self._evaluate(run)
+
+    def on_end(self, run: Run) -> None:
+        # The final evaluation serves the curve too if its examples are the same, unless it must choose the weights.
+        val, due = run.job.corpus.val, run.progress.evaluated_step < run.step and not run.pruned
+        if val and due and (run.config.train.patience or self._examples is not val):
+            self._evaluate(run)
+
+    def _evaluate(self, run: Run) -> None:
+        metrics, name = run.evaluate(self._examples, self._scoring).metrics, run.config.train.best_metric
+        run.log(metrics)
+        value = metrics[name] * (-1 if name != "val_loss" and run.job.recipe.goals[name].mode == "max" else 1)
+        run.improved, run.progress.evaluated_step = value if run.progress.is_best(value) else None, run.step
+        run.call("on_evaluate", metrics)
+
+
+class Preview(Callback):
+    def on_step(self, run: Run) -> None:
+        if not (run.ends_epoch or run.step == run.steps):
+            return
+        run.read_losses()
+        if run.is_main or run.learner.sharded:  # under FSDP all workers hold a part of the model
+            with run.learner.evaluating():
+                text = run.job.recipe.preview(run.model)
+            if text is not None:
+                run.progress.previews.append({"step": run.step, "text": text})
+                run.publish(f"sample at step {run.step}:\n{text}")

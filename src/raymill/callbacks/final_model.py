@@ -1,0 +1,90 @@
+"""What a finished run leaves: `model/` and summary.json."""
+
+from typing import Any
+
+import torch
+
+from raymill import folders
+from raymill.engine import hardware, ownership
+from raymill.engine.callback import Callback
+from raymill.engine.checkpoints import Checkpoint
+from raymill.engine.evaluation import Evaluation
+from raymill.engine.learner import model_of, model_state
+from raymill.engine.run_state import Run
+from raymill.engine.utilisation import mfu
+from raymill.errors import Diverged
+
+
+class FinalModel(Callback):
+    def on_start(self, run: Run) -> None:
+        if run.is_main:
+            run.learner.try_saving(run.assets)
+
+    def on_end(self, run: Run) -> None:
+        job, progress = run.job, run.progress
+        step = (run.config.train.patience and not run.pruned and progress.best_step) or run.step
+        checkpoint, learnt_little = Checkpoint.of(run.folder.checkpoints, step), 2 * progress.skipped_steps > run.step
+        if learnt_little or step != run.step or run.learner.sharded:
+            run.save_and_wait()  # the weights are about to be read back, or the run to fail
+        if learnt_little:
+            raise Diverged(
+                f"{progress.skipped_steps:,} of {run.step:,} steps were skipped, as their loss or gradient was "
+                "not finite. Lower train.lr, or check the data"
+            )
+        if step != run.step:
+            checkpoint.load_into(model_state(run.model))
+        run.learner.round_weights(job.recipe.saved_dtype(run.model))
+        final = run.pruned or Evaluation({"val_examples": 0})
+        if job.corpus.val and not run.pruned:
+            final = run.evaluate(job.corpus.val, run.scoring)
+            if step == run.step:
+                run.log_evaluation(final, "final_")
+        run.save_and_wait()
+        if not run.is_main:
+            return
+        ownership.check_still_owned(run.folder.location, job.owner)
+        model = model_of(job.recipe, run.assets, checkpoint) if run.learner.sharded else run.model
+        with folders.writing(run.folder.model) as staging:
+            saved = job.recipe.save(model.eval(), staging) or {}
+        run.summary = run.folder.write_summary(_summary(run, step, final, saved))  # last, as it marks the run finished
+
+
+def _summary(run: Run, step: int, final: Evaluation, saved: dict[str, Any]) -> dict[str, Any]:
+    job, progress, learner, device = run.job, run.progress, run.learner, run.team.device
+    seconds = progress.seconds
+    return {
+        "status": "pruned" if run.pruned else "stopped_early" if run.step < run.steps else "finished",
+        "engine": run.host.engine,
+        "recipe": job.config.recipe,
+        "steps": progress.step,
+        "examples": progress.examples,
+        "tokens": progress.tokens,
+        "train_seconds": progress.seconds,
+        "eval_seconds": progress.eval_seconds,
+        "tokens_per_second": progress.tokens / seconds,
+        "mfu": mfu(job, learner, progress.tokens / seconds),
+        "data_wait_share": progress.data_wait_seconds / seconds,
+        "parameters": sum(weight.numel() for weight in learner.model.parameters()),
+        "trained_parameters": sum(weight.numel() for weight in learner.weights.values()),
+        "train_examples": len(job.corpus.train),
+        "pack_fill": job.plan.fill,
+        "skipped_records": job.skipped_records,
+        "skipped_steps": progress.skipped_steps,
+        "weights": "best" if job.config.train.patience and step == progress.best_step else "last",
+        "weights_step": step,
+        "weights_epoch": -(-step // job.plan.steps_per_epoch),
+        **final.metrics,
+        **saved,
+        "hardware": {
+            "device": hardware.describe(device),
+            "workers": learner.team.size,
+            "precision": str(learner.dtype).removeprefix("torch."),
+            "micro_batch_size": run.micro_batch_size,
+            **learner.speed_ups(),
+            "peak_gpu_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
+        },
+        "data_fingerprint": job.fingerprint,
+        "validation_fingerprint": job.pins.get("validation_fingerprint"),
+        "samples": final.samples,
+        "previews": progress.previews,
+    }
