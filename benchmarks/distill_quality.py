@@ -15,8 +15,8 @@ import numpy as np
 from raymill.api.loading import open_model
 from raymill.data.examples import Examples
 from raymill.data.index import Indexer
-from raymill.recipes.distill import export, runtime
-from raymill.recipes.distill.token_map import UNK, TokenMap
+from raymill.models.student import export, runtime
+from raymill.sources.teacher_vectors.token_map import UNK, TokenMap
 
 TIMED_TEXTS = 200
 

@@ -89,16 +89,16 @@ def steady(config: dict[str, Any], steps: int, unit: str, setting: Setting, chec
     return Sample(last["seconds"] - first["seconds"], last[unit] - first[unit], check or rows[0]["train_loss"])
 
 
-def product_limit(multiplications: float, work: float, setting: Setting) -> Iterator[Sample]:
+def matmul_limit(multiplications: float, work: float, setting: Setting) -> Iterator[Sample]:
     """The time of that many multiply-adds at the best rate of one large matrix product on this machine."""
     import torch
 
-    from raymill.ops.linear import product
+    from raymill.ops.cpu import matmul
 
     size, dtype = (8192, torch.bfloat16) if setting.device == "cuda" else (2048, torch.float32)
     matrix = torch.randn(size, size, dtype=dtype, device=setting.device)
     while True:
-        seconds = min(timed(lambda: product(matrix, matrix), setting.device)[0] for _ in range(4))
+        seconds = min(timed(lambda: matmul(matrix, matrix), setting.device)[0] for _ in range(4))
         yield Sample(seconds * multiplications / size**3, work, note=f"{2 * size**3 / seconds / 1e9:,.0f} GFLOP/s")
 
 

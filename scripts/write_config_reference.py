@@ -5,9 +5,9 @@ from pathlib import Path
 
 from raymill import recipes
 from raymill.config import Config
+from raymill.config import causal as settings
 from raymill.config.reference import Key, keys, own_keys
 from raymill.config.sweep import WithSweep
-from raymill.recipes.causal import settings
 
 
 def _table(title: str, members: list[Key], known: Mapping[str, str]) -> str:

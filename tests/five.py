@@ -7,7 +7,7 @@ from distill.conftest import DataSets
 from seq2seq import made
 
 from raymill.config.loading import read_values
-from raymill.recipes.lora import demo
+from raymill.demos import lora as demo
 
 RECIPES = ("multipack", "distill", "lora", "seq2seq", "gpt")
 GPT2 = {"n_embd": 32, "n_head": 2, "n_layer": 3, "n_positions": 48, "attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}

@@ -11,10 +11,10 @@ import time
 
 import raymill
 from raymill import storage
-from raymill.engine.learner import Learner
+from raymill.engine.train_step import TrainStep
 
 kind, number = sys.argv[1].split(":")
-learn, write = Learner.step, storage.write_bytes
+learn, write = TrainStep.step, storage.write_bytes
 
 
 def writing():
@@ -38,5 +38,5 @@ def write_bytes(location, content):
     write(location, content)
 
 
-Learner.step, storage.write_bytes = step, write_bytes
+TrainStep.step, storage.write_bytes = step, write_bytes
 raymill.train(sys.argv[2], sys.argv[3:])

@@ -9,10 +9,10 @@ import tiny
 from support import write_config
 
 import raymill
-from raymill.recipes.distill import demo as distill_demo
-from raymill.recipes.lora import demo as lora_demo
-from raymill.recipes.seq2seq import demo as seq2seq_demo
-from raymill.recipes.seq2seq import midi
+from raymill.demos import distill as distill_demo
+from raymill.demos import lora as lora_demo
+from raymill.demos import seq2seq as seq2seq_demo
+from raymill.sources.frames import midi
 
 SHORT = ["train.max_steps=2", "train.batch_size=4", "data.max_val_examples=4"]
 

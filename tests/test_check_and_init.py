@@ -1,5 +1,5 @@
-import runpy
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -89,7 +89,8 @@ def test_a_command_that_has_imported_torch_ends_with_its_own_last_line(tmp_path)
 
 def test_the_processes_that_index_and_read_import_no_torch(tmp_path):
     script = """
-import importlib, pkgutil, sys, raymill.cluster.stream, raymill.cluster.mailbox, raymill.prepare.seq2seq, raymill.sources
+import importlib, pkgutil, sys
+import raymill.cluster.stream, raymill.cluster.mailbox, raymill.prepare.seq2seq, raymill.sources
 for module in pkgutil.walk_packages(raymill.sources.__path__, "raymill.sources."):
     importlib.import_module(module.name)
 from raymill.sources.encoding import load_encoder

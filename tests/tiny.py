@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from raymill.config.loading import read_values
-from raymill.recipes.causal.source import Source
-from raymill.recipes.multipack import demo
+from raymill.demos import multipack as demo
+from raymill.models.causal.spec import ModelSpec
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 QWEN = SHAPE | {"num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 512}
@@ -20,7 +20,7 @@ CHATML = (
 
 def pretrained(folder, model_type="qwen3", fields=QWEN, spare_rows=5):
     """A model folder as the hub has them, with more embedding rows than tokens, as Qwen3 has."""
-    source = Source.open("model.name", f"arch:{model_type}", fields)
+    source = ModelSpec.open("model.name", f"arch:{model_type}", fields)
     source.tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     source.tokenizer.chat_template = CHATML
     source.architecture.vocab_size = len(source.tokenizer) + spare_rows

@@ -5,7 +5,7 @@ import raymill
 
 class StopAtFive(raymill.Callback):
     def on_step(self, run):
-        if run.step == 5 and run.team.rank == run.team.size - 1:  # one worker's call is enough
+        if run.step == 5 and run.world.rank == run.world.size - 1:  # one worker's call is enough
             run.stop()
 
 

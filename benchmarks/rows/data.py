@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.harness import Comparison, Sample, Setting
 from raymill.data.plan import Plan
 from raymill.formats import zips
-from raymill.recipes.multipack.speech import read_codes
+from raymill.sources.speech import read_codes
 
 ENTRIES, PACK = 4000, 1536
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Comparison, Sample, Setting, product_limit, timed, train_rows
+from benchmarks.harness import Comparison, Sample, Setting, matmul_limit, timed, train_rows
 
 TEACHER, WIDTH, VOCAB = "Xenova/all-MiniLM-L6-v2", 384, 12036
 # The default student's multiply-adds for one token, forward and backward.
@@ -112,7 +112,7 @@ def theirs(batch: int, steps: int, trimmed: bool, fused: bool, compiled: bool, s
 
 
 def limit(setting: Setting) -> Iterator[Sample]:
-    return product_limit(PER_TOKEN * float((setting.scratch / "mean_length").read_text()), 1, setting)
+    return matmul_limit(PER_TOKEN * float((setting.scratch / "mean_length").read_text()), 1, setting)
 
 
 def write_corpus(setting: Setting) -> None:
@@ -123,7 +123,7 @@ def write_corpus(setting: Setting) -> None:
 def preparing(by_raymill: bool, weights: str, setting: Setting) -> Iterator[Sample]:
     """From the files to the shards, the loading of the teacher included."""
     from benchmarks.baselines import distill as baseline
-    from raymill.api.prepare_distill import prepare_distill
+    from raymill.prepare.distill.command import prepare_distill
 
     teacher, vocab, corpus = _teacher_file(weights), _teacher_file("vocab.txt"), setting.scratch / "corpus.txt"
     _teacher_file("tokenizer_config.json")

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.harness import Comparison, Sample, Setting, product_limit, steady, train_rows
+from benchmarks.harness import Comparison, Sample, Setting, matmul_limit, steady, train_rows
 
 TARGET_BITS, TEXT = 2.71, "text/tinyshakespeare.txt"
 # With a token for each byte, the context is 64 characters as the baseline's is.
@@ -124,7 +124,7 @@ def start_on_text(size: int, setting: Setting) -> Iterator[Sample]:
 def comparisons(device: str) -> Iterator[Comparison]:
     token = LAYERS * (10 * WIDTH**2 + WIDTH * CONTEXT) + WIDTH * VOCABULARY
     sides = {"raymill": step, "plain": partial(plain, False), "compiled": partial(plain, True)}
-    sides["limit"] = partial(product_limit, 3 * token * BATCH * CONTEXT, 1)
+    sides["limit"] = partial(matmul_limit, 3 * token * BATCH * CONTEXT, 1)
     yield Comparison("gpt-step", "steps", sides, prepare_step, tolerance=2e-2 if device == "cuda" else 1e-4)
     if device == "cpu":
         ours = {"raymill": partial(to_target, ()), "raymill, reading bytes": partial(to_target, BYTES)}

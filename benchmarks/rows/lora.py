@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Comparison, Sample, Setting, product_limit, steady, train_rows
+from benchmarks.harness import Comparison, Sample, Setting, matmul_limit, steady, train_rows
 from benchmarks.rows.gpt import first_step, write_batches
 
 WIDTH, VOCABULARY, BLOCK = 768, 50_257, 384
@@ -29,9 +29,9 @@ def _step_config(setting: Setting) -> dict[str, Any]:
 def write_model(setting: Setting) -> None:
     import transformers
 
-    from raymill.recipes.causal.source import Source
+    from raymill.models.causal.spec import ModelSpec
 
-    source = Source.open("", "arch:gpt2", {"n_layer": SHAPES[setting.device][0], "vocab_size": VOCABULARY})
+    source = ModelSpec.open("", "arch:gpt2", {"n_layer": SHAPES[setting.device][0], "vocab_size": VOCABULARY})
     transformers.logging.disable_progress_bar()
     transformers.AutoModelForCausalLM.from_config(source.architecture).save_pretrained(setting.scratch / "model")
     source.tokenizer.save_pretrained(setting.scratch / "model")
@@ -95,7 +95,7 @@ def trainer_events(setting: Setting) -> Iterator[Sample]:
 
 
 def start_on_songs(size: int, setting: Setting) -> Iterator[Sample]:
-    from raymill.recipes.lora.demo import song
+    from raymill.demos.lora import song
 
     folder = setting.scratch / str(size)
     folder.mkdir()
@@ -112,7 +112,7 @@ def comparisons(device: str) -> Iterator[Comparison]:
     token = 2 * (layers * 12 * WIDTH**2 + WIDTH * VOCABULARY) + 3 * layers * WIDTH * BLOCK
     modes = {"plain": "checkpointing", "plain without checkpointing": "eager", "compiled": "compiled"}
     sides = {"raymill": step} | {side: partial(trainer_step, mode) for side, mode in modes.items()}
-    sides["limit"] = partial(product_limit, token * batch * BLOCK, 1)
+    sides["limit"] = partial(matmul_limit, token * batch * BLOCK, 1)
     yield Comparison("lora-step", "steps", sides, prepare_step, tolerance=2e-2 if device == "cuda" else 1e-4)
     if device == "cuda":
         return

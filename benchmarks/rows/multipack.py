@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import Comparison, Sample, Setting, product_limit, steady
+from benchmarks.harness import Comparison, Sample, Setting, matmul_limit, steady
 
 WIDTH, FEED_FORWARD, HEADS, KEY_HEADS, HEAD = 1024, 3072, 16, 8, 128
 
@@ -34,12 +34,12 @@ def prepare(setting: Setting, codes: int) -> None:
     import torch
     import transformers
 
-    from raymill.recipes.causal.source import Source
-    from raymill.recipes.multipack.speech import speech_tokens
+    from raymill.models.causal.spec import ModelSpec
+    from raymill.sources.speech import speech_tokens
 
     shape = SHAPES[setting.device]
     fields = {"hidden_size": WIDTH, "intermediate_size": FEED_FORWARD, "num_hidden_layers": shape.layers}
-    source = Source.open("", "arch:qwen3", fields | {"num_attention_heads": HEADS, "num_key_value_heads": KEY_HEADS})
+    source = ModelSpec.open("", "arch:qwen3", fields | {"num_attention_heads": HEADS, "num_key_value_heads": KEY_HEADS})
     source.tokenizer.add_tokens(speech_tokens(shape.speech_vocab), special_tokens=True)
     source.architecture.vocab_size = shape.text_vocab + shape.speech_vocab + 2
     transformers.logging.disable_progress_bar()
@@ -74,7 +74,7 @@ def ours(setting: Setting) -> Iterator[Sample]:
 
 def ours_on_stock_products(setting: Setting) -> Iterator[Sample]:
     """Shows how much of the lead is oneDNN's, which a GPU or another CPU will not give."""
-    from raymill.ops import linear
+    from raymill.ops import cpu as linear
 
     linear.HAS_ONEDNN = False
     return ours(setting)
@@ -99,10 +99,10 @@ def needed_multiplications(shape: Shape, tokens: int) -> float:
 def reload_tokenizer(setting: Setting, added: int) -> Iterator[Sample]:
     import transformers
 
-    from raymill.recipes.causal.source import Source
-    from raymill.recipes.multipack.speech import speech_tokens
+    from raymill.models.causal.spec import ModelSpec
+    from raymill.sources.speech import speech_tokens
 
-    source, folder = Source.open("", "arch:qwen3", {}), setting.scratch / str(added)
+    source, folder = ModelSpec.open("", "arch:qwen3", {}), setting.scratch / str(added)
     source.add_tokens(speech_tokens(added - 2), special=True)
     source.write_tokenizer(folder)
     while True:
@@ -124,7 +124,7 @@ def comparisons(device: str) -> Iterator[Comparison]:
         sides = {"raymill": ours} | {side: partial(baseline, *how) for side, how in baselines.items()}
         if device == "cpu" and len(baselines) > 1:
             sides["raymill without oneDNN"] = ours_on_stock_products
-        sides["limit"] = partial(product_limit, needed_multiplications(SHAPES[device], codes + 2 + LABELS), 1)
+        sides["limit"] = partial(matmul_limit, needed_multiplications(SHAPES[device], codes + 2 + LABELS), 1)
         tolerance = 2e-2 if device == "cuda" else 1e-3
         yield Comparison(name, "utterances", sides, partial(prepare, codes=codes), tolerance=tolerance)
     if device == "cpu":

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Comparison, Sample, Setting, product_limit, steady, timed
+from benchmarks.harness import Comparison, Sample, Setting, matmul_limit, steady, timed
 
 FRAMES, WIDTH, FEED_FORWARD, LAYERS = 127, 512, 1024, 8
 VOCAB = FRAMES * 88 + 2
@@ -42,14 +42,14 @@ def opened(setting: Setting, start: str | None) -> tuple[Any, Any, list[Any]]:
 
     from raymill.api.loading import load_recipe
     from raymill.data.index import Indexer
-    from raymill.engine.learner import Runner
-    from raymill.engine.team import Team
+    from raymill.engine.distributed import World
+    from raymill.engine.train_step import EvalStep
 
     recipe = load_recipe(config(setting, "batch.tfrecord"))
     recipe.start = start
     corpus = recipe.index(Indexer(str(setting.scratch / "cache")))
-    runner = Runner(recipe, corpus.assets, Team(torch.device(setting.device)))
-    return runner, corpus.train, corpus.train.read(np.arange(len(corpus.train)), 0)
+    evaluator = EvalStep(recipe, corpus.assets, World(torch.device(setting.device)))
+    return evaluator, corpus.train, corpus.train.read(np.arange(len(corpus.train)), 0)
 
 
 def prepare(setting: Setting) -> None:
@@ -63,18 +63,18 @@ def prepare(setting: Setting) -> None:
     for name, copies in (("batch.tfrecord", 1), ("steps.tfrecord", shape.steps + 1)):
         with open(setting.scratch / name, "wb") as file:
             tfrecord.write_records(file, records * copies)
-    runner = opened(setting, None)[0]
+    evaluator = opened(setting, None)[0]
     # As it starts, a T5 only repeats its input token, and all beams would be alike.
-    runner.model.decoder_norm.weight.data.normal_(std=3)
+    evaluator.model.decoder_norm.weight.data.normal_(std=3)
     (setting.scratch / "model").mkdir()
-    runner.recipe.save(runner.model, setting.scratch / "model")
+    evaluator.recipe.save(evaluator.model, setting.scratch / "model")
 
 
 def our_steps(setting: Setting) -> Iterator[Sample]:
-    runner, examples, segments = opened(setting, str(setting.scratch / "model"))
-    with runner.evaluating():  # each side draws its own dropout, so they are compared without it
-        sums = runner.forward(examples.collate(segments))
-    del runner
+    evaluator, examples, segments = opened(setting, str(setting.scratch / "model"))
+    with evaluator.evaluating():  # each side draws its own dropout, so they are compared without it
+        sums = evaluator.forward(examples.collate(segments))
+    del evaluator
     values = config(setting, "steps.tfrecord") | {"model": {"init_from": str(setting.scratch / "model")}}
     while True:
         yield steady(values, SHAPES[setting.device].steps, "examples", setting, float(sums["loss"] / sums["count"]))
@@ -96,12 +96,12 @@ def searches(search: Any, setting: Setting) -> Iterator[Sample]:
 def our_search(setting: Setting) -> Iterator[Sample]:
     import torch
 
-    from raymill.recipes.seq2seq.decoding import transcribe
-    from raymill.recipes.seq2seq.settings import Generate
+    from raymill.config.seq2seq import Generate
+    from raymill.models.t5.decoding import transcribe
 
-    runner, _, segments = opened(setting, str(setting.scratch / "model"))
+    evaluator, _, segments = opened(setting, str(setting.scratch / "model"))
     frames = np.stack([segment.frames for segment in segments[: SHAPES[setting.device].searched]])
-    search = partial(transcribe, runner.model.eval(), frames, Generate(beams=BEAMS, max_tokens=TOKENS))
+    search = partial(transcribe, evaluator.model.eval(), frames, Generate(beams=BEAMS, max_tokens=TOKENS))
     return searches(torch.no_grad()(search), setting)
 
 
@@ -125,12 +125,12 @@ def comparisons(device: str) -> Iterator[Comparison]:
         "plain": partial(their_steps, False, False),
         "transformers, fused AdamW": partial(their_steps, True, False),
         "transformers compiled": partial(their_steps, True, True),
-        "limit": partial(product_limit, 3 * multiplications(np.mean(LABELS), np.mean(LABELS) / 2), 1),
+        "limit": partial(matmul_limit, 3 * multiplications(np.mean(LABELS), np.mean(LABELS) / 2), 1),
     }
     yield Comparison("seq2seq-step", "segments", step, prepare, tolerance=2e-2 if device == "cuda" else 1e-4)
     search = {
         "raymill": our_search,
         "transformers' generate": their_search,
-        "limit": partial(product_limit, multiplications(1 + BEAMS * (TOKENS - 1), TOKENS / 2), 1),
+        "limit": partial(matmul_limit, multiplications(1 + BEAMS * (TOKENS - 1), TOKENS / 2), 1),
     }
     yield Comparison("seq2seq-beams", "segments", search, prepare, tolerance=0)

@@ -15,7 +15,7 @@ def prepare(setting: Setting) -> None:
     import zipfile
 
     from raymill.config.loading import to_yaml
-    from raymill.recipes.multipack import demo
+    from raymill.demos import multipack as demo
 
     for size in SIZES:
         folder = setting.scratch / str(size)

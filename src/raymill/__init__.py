@@ -10,9 +10,7 @@ if TYPE_CHECKING:
     from raymill.api.models import evaluate, export, generate
     from raymill.api.sweeps import sweep
     from raymill.api.training import train
-    from raymill.cluster.datasets import read_zips
-    from raymill.cluster.npz import read_npz
-    from raymill.cluster.tfrecords import read_tfrecords
+    from raymill.cluster.datasets import read_npz, read_tfrecords, read_zips
     from raymill.engine.run_state import Run
 
 # Imported on first use: `--help` and the processes that read data should not wait for torch or Ray.
@@ -24,8 +22,8 @@ _HOMES = {
     "generate": "api.models",
     "export": "api.models",
     "read_zips": "cluster.datasets",
-    "read_npz": "cluster.npz",
-    "read_tfrecords": "cluster.tfrecords",
+    "read_npz": "cluster.datasets",
+    "read_tfrecords": "cluster.datasets",
 }
 
 __all__ = [

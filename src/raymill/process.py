@@ -1,7 +1,7 @@
 """Settings for a process that is raymill's own: the command, or one of Ray's workers."""
 
-import os
 import gc
+import os
 
 
 def collect_less_often() -> None:

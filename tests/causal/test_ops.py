@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from raymill.objectives.next_token import cross_entropy
 from raymill.ops.attention import attend
-from raymill.ops.linear import linear
-from raymill.ops.loss import cross_entropy
+from raymill.ops.cpu import linear
 from raymill.ops.segments import Segments
 
 

@@ -11,8 +11,9 @@ import transformers
 from tiny import QWEN, SHAPE
 
 from raymill.engine.recipe import Batch
-from raymill.recipes.causal import fast_path, tokens
-from raymill.recipes.causal.model import CausalLM
+from raymill.models.causal import fast_path
+from raymill.models.causal.model import CausalLM
+from raymill.sources import tokens
 
 VOCAB = 50
 EXPERTS = {"num_experts_per_tok": 2}

@@ -20,7 +20,7 @@ import raymill
 from raymill.cluster import resources
 from raymill.cluster.session import Session
 from raymill.config import Scale
-from raymill.engine import ownership
+from raymill.run import lock as ownership
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from raymill.recipes.distill import demo
+from raymill.demos import distill as demo
 
 TEACHER_VOCAB, VOCAB, WIDTH = 60, 40, 12
 

@@ -7,10 +7,10 @@ import ray
 from support import assert_same_curve
 
 import raymill
-from raymill.api.prepare_distill import prepare_distill
 from raymill.cluster import pool
 from raymill.cluster.resources import Placement
 from raymill.errors import InputError
+from raymill.prepare.distill.command import prepare_distill
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_session")]
 

@@ -19,13 +19,14 @@ from support import RAYMILL, command, wait_for
 from tokenizers import BertWordPieceTokenizer
 
 import raymill
-from raymill.api.prepare_distill import prepare_distill
+from raymill.demos import distill as demo
 from raymill.errors import InputError
-from raymill.recipes.distill import corpus as corpus_module
-from raymill.recipes.distill import demo, labelling
-from raymill.recipes.distill.teacher import OnnxTeacher, Source
-from raymill.recipes.distill.token_map import read_vocab
-from raymill.recipes.distill.wordpiece import WordPiece
+from raymill.prepare.distill import corpus as corpus_module
+from raymill.prepare.distill import labelling
+from raymill.prepare.distill.command import prepare_distill
+from raymill.prepare.distill.teacher import OnnxTeacher, TeacherFiles
+from raymill.prepare.distill.wordpiece import WordPiece
+from raymill.sources.teacher_vectors.token_map import read_vocab
 
 
 def stored(folder):
@@ -136,7 +137,7 @@ def test_a_tokenizer_json_gives_its_own_ids_for_added_words_and_other_normaliser
         own.normalizer = tokenizers.normalizers.Sequence([getattr(tokenizers.normalizers, step)() for step in steps])
     own.add_tokens(["red-fox", "zebra"])
     own.save(str(shutil.copytree(teacher, tmp_path / "other") / "tokenizer.json"))
-    found = WordPiece.read("other", Source.of(tmp_path / "other", None).files()[1])
+    found = WordPiece.read("other", TeacherFiles.of(tmp_path / "other", None).files()[1])
     text = "Fox réd zebra, a red-fox"
     assert found.tokenizer().encode(text).ids == own.encode(text).ids
     assert len(found.tokens) == own.get_vocab_size()

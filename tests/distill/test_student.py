@@ -16,10 +16,10 @@ from torch import nn
 import raymill
 from raymill.engine.recipe import Batch
 from raymill.errors import InputError, RaymillError
-from raymill.recipes.distill import export, graph
-from raymill.recipes.distill.examples import Text, collate
-from raymill.recipes.distill.student import Shape, Student
-from raymill.recipes.distill.token_map import TokenMap
+from raymill.models.student import export, graph
+from raymill.models.student.model import Shape, Student
+from raymill.sources.teacher_vectors.examples import Text, collate
+from raymill.sources.teacher_vectors.token_map import TokenMap
 
 CPU = torch.device("cpu")
 

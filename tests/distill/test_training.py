@@ -15,7 +15,7 @@ from raymill.api.loading import load_recipe
 from raymill.data.index import Indexer
 from raymill.data.loading import Loader
 from raymill.data.plan import Plan
-from raymill.engine.learner import Learner
+from raymill.engine.train_step import TrainStep
 from raymill.errors import InputError, Interrupted
 
 
@@ -128,14 +128,14 @@ def test_early_stopping_delivers_the_best_weights_after_a_resume_too(sets, monke
     assert raymill.evaluate(sets.folder / "unbroken")["val_loss"] == pytest.approx(min(losses))
     assert min(losses) < 0.95 * losses[-1]
 
-    def stopping(learner, step, factor, learn=Learner.step):
+    def stopping(trainer, step, factor, learn=TrainStep.step):
         if step.number == summary["steps"] - 2:
             raise Interrupted("stopped")
-        return learn(learner, step, factor)
+        return learn(trainer, step, factor)
 
     resumed = sets.config(sets.folder / "data", "resumed", **settings)
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Learner, "step", stopping)
+        patch.setattr(TrainStep, "step", stopping)
         raymill.train(resumed)
     assert raymill.train(resumed)["weights_step"] == summary["weights_step"]
     assert_same_weights(sets.folder / "resumed", sets.folder / "unbroken")

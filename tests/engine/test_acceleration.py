@@ -20,11 +20,10 @@ from torch._functorch.compilers import nop
 import raymill
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
-from raymill.data.loading import Loader
-from raymill.engine import compiling, graphs
-from raymill.engine.learner import Learner
-from raymill.data.loading import ahead
-from raymill.engine.team import Team
+from raymill.data.loading import Loader, ahead
+from raymill.engine import compiling, cuda_graphs
+from raymill.engine.distributed import World
+from raymill.engine.train_step import TrainStep
 
 CASES = [*five.RECIPES, "multipack with flash", "lora with flash"]
 
@@ -53,19 +52,19 @@ def config(request, plain, monkeypatch):
 
 @pytest.fixture
 def recordings(monkeypatch):
-    made, start = [], Learner.__init__
+    made, start = [], TrainStep.__init__
 
-    def remember(learner, *arguments):
-        start(learner, *arguments)
-        monkeypatch.setattr(cuda_on_cpu.Recorder, "state", learner.state)
+    def remember(trainer, *arguments):
+        start(trainer, *arguments)
+        monkeypatch.setattr(cuda_on_cpu.Recorder, "state", trainer.state)
 
     class Counting(cuda_on_cpu.Recorder):
         def record(self, call):
             made.append(call)
             return super().record(call)
 
-    monkeypatch.setattr(Learner, "__init__", remember)
-    monkeypatch.setattr(graphs, "Recorder", Counting)
+    monkeypatch.setattr(TrainStep, "__init__", remember)
+    monkeypatch.setattr(cuda_graphs, "Recorder", Counting)
     return made
 
 
@@ -121,7 +120,7 @@ def test_a_recording_that_runs_out_of_memory_loses_no_step(plain, recordings, mo
             call()
 
     config = plain("gpt")
-    monkeypatch.setattr(graphs.Recorder, "record", fail_before_the_update)
+    monkeypatch.setattr(cuda_graphs.Recorder, "record", fail_before_the_update)
     assert not raymill.train(config, [f"output={tmp_path}"])["hardware"]["cuda_graphs"]
     assert_same_curve(tmp_path, config["output"])
 
@@ -153,9 +152,9 @@ def test_a_mixture_of_experts_runs_as_it_is_and_says_so(plain, recordings, tmp_p
 @pytest.mark.parametrize("recipe", five.RECIPES)
 def test_a_step_reads_nothing_back_from_the_device(recipe, plain, tmp_path):
     job, _ = index(load_recipe(plain(recipe)), str(tmp_path))
-    learner = Learner(job.recipe, Path(job.corpus.assets), Team(torch.device("cpu")))
+    trainer = TrainStep(job.recipe, Path(job.corpus.assets), World(torch.device("cpu")))
     with cuda_on_cpu.Listener() as heard:
-        learner.step(learner.stage(Loader(job.corpus.train, job.plan, 2).load(range(1))[0]), 1.0)
+        trainer.step(trainer.stage(Loader(job.corpus.train, job.plan, 2).load(range(1))[0]), 1.0)
     assert heard.count({"_fused_adamw_"}) and not heard.count(cuda_on_cpu.HOST_READS)
 
 

@@ -17,12 +17,12 @@ from support import assert_same_curve, assert_same_weights, command, rows, write
 import raymill
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
+from raymill.callbacks.mfu import flops_per_token
 from raymill.config import Train
 from raymill.data.plan import Plan
-from raymill.engine.learner import Learner, seed_torch
-from raymill.engine.schedule import rate_factor
-from raymill.engine.team import Team
-from raymill.engine.utilisation import flops_per_token
+from raymill.engine.distributed import World
+from raymill.engine.optimizer import lr_factor
+from raymill.engine.train_step import TrainStep, seed_torch
 from raymill.errors import Diverged
 
 
@@ -81,19 +81,19 @@ def test_autocast_keeps_fp32_weights_and_a_close_curve(precision, tmp_path):
 def test_a_linear_schedule_is_transformers():
     optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
     (theirs,) = transformers.get_linear_schedule_with_warmup(optimizer, 10, 50).lr_lambdas
-    ours = [rate_factor(Train(schedule="linear", warmup=0.2), step, 50) for step in range(50)]
+    ours = [lr_factor(Train(schedule="linear", warmup=0.2), step, 50) for step in range(50)]
     assert ours[10:] == pytest.approx([theirs(step) for step in range(10, 50)])
     assert 0 < ours[0] < ours[9] < 1
 
 
 def test_the_arithmetic_behind_mfu(tmp_path):
     job, _ = index(load_recipe(tiny.config(tiny.text_corpus(tmp_path / "a.jsonl"), "unused")), str(tmp_path / "cache"))
-    learner = Learner(job.recipe, Path(job.corpus.assets), Team(torch.device("cpu")))
-    weights = sum(weight.numel() for weight in learner.model.parameters())
-    assert 3 * weights < flops_per_token(job, learner) < 7 * weights  # 6, less what has no label
+    trainer = TrainStep(job.recipe, Path(job.corpus.assets), World(torch.device("cpu")))
+    weights = sum(weight.numel() for weight in trainer.model.parameters())
+    assert 3 * weights < flops_per_token(job, trainer) < 7 * weights  # 6, less what has no label
     job, _ = index(load_recipe(values(tmp_path, "run")), str(tmp_path / "cache"))
-    learner = Learner(job.recipe, tmp_path, Team(torch.device("cpu")))
-    assert flops_per_token(job, learner) == 6 * (2 * 15 + 2 * 15 * 15)
+    trainer = TrainStep(job.recipe, tmp_path, World(torch.device("cpu")))
+    assert flops_per_token(job, trainer) == 6 * (2 * 15 + 2 * 15 * 15)
 
 
 def test_the_run_folder(tmp_path):

@@ -10,7 +10,7 @@ from regression import values
 from support import command, rows
 
 import raymill
-from raymill.reporting import trackers
+from raymill.callbacks import trackers
 
 HOSTILE = "</script><img src=x onerror=alert(1)>&amp;"
 

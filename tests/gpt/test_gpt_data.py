@@ -19,11 +19,10 @@ from raymill.api.loading import load_recipe
 from raymill.api.training import index
 from raymill.data.files import list_files
 from raymill.data.plan import Plan
-from raymill.recipes.causal import words
-from raymill.recipes.causal.source import END_OF_TEXT as END
-from raymill.recipes.causal.source import byte_level
-from raymill.recipes.gpt import texts
-from raymill.recipes.gpt.windows import Stream, Windows
+from raymill.models.causal.spec import END_OF_TEXT as END
+from raymill.models.causal.spec import byte_level
+from raymill.sources import text_files, words
+from raymill.sources.windows import Stream, Windows
 
 ENGLISH = topics["compound"][:6000]
 RUSSIAN = "Съешь же ещё этих мягких французских булок, да выпей чаю.\nВ чащах юга жил бы цитрус? Да! " * 30
@@ -81,10 +80,12 @@ def test_a_tokenizer_that_puts_a_space_first_does_so_once(monkeypatch):
 def test_the_pieces_of_a_file_make_up_its_text(tmp_path_factory, text, size, fraction):
     file = written(tmp_path_factory.getbasetemp() / "pieces.txt", text.replace("\r", "\r\n"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(texts, "PIECE_BYTES", size)
+        patch.setattr(text_files, "PIECE_BYTES", size)
         problems = []
         found = [
-            part for piece in texts.pieces(list_files(str(file)), "", fraction, 2) for part in piece.texts(problems)
+            part
+            for piece in text_files.pieces(list_files(str(file)), "", fraction, 2)
+            for part in piece.texts(problems)
         ]
     assert not problems
     assert "".join(part.content for part in found) == text.replace("\r", "\n")
@@ -100,7 +101,7 @@ def test_one_file_round_trips_and_its_tail_is_validation(text, tmp_path):
 
 
 def test_many_pieces_give_the_tokens_of_the_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(texts, "PIECE_BYTES", 700)
+    monkeypatch.setattr(text_files, "PIECE_BYTES", 700)
     text = " ".join((ENGLISH + RUSSIAN).split())
     job, tokenizer, _ = indexed(written(tmp_path / "a.txt", text), "data.val_fraction=0")
     assert len(job.corpus.train.stream.locations) > 10

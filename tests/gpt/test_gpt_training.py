@@ -14,8 +14,8 @@ import raymill
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
 from raymill.config.loading import read_values
+from raymill.demos import gpt as demo
 from raymill.engine.recipe import Batch
-from raymill.recipes.gpt import demo
 from raymill.objectives.load_balancing import switch_loss
 
 TEXT = topics["compound"][:12_000] + "\nПривет, мир! " * 20 + topics["types"][:2000]

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 import raymill
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
-from raymill.recipes.causal.source import END_OF_TEXT as END
-from raymill.recipes.causal.tokens import token_ids
-from raymill.recipes.lora import demo, songs
-from raymill.recipes.lora.blocks import cuts
+from raymill.demos import lora as demo
+from raymill.models.causal.spec import END_OF_TEXT as END
+from raymill.sources import songs
+from raymill.sources.song_blocks import cuts
+from raymill.sources.tokens import token_ids
 
 # Events that are prefixes and suffixes of others, and a measure that is longer than a block.
 SONG = [
@@ -157,7 +158,7 @@ def test_a_folder_without_a_state_is_read_beside_one_that_has_it(base, tmp_path)
 
 
 def test_the_limit_on_distinct_events_holds_for_the_whole_corpus(base, tmp_path, monkeypatch):
-    monkeypatch.setattr("raymill.recipes.lora.blocks.MAX_EVENTS", 5)
+    monkeypatch.setattr("raymill.sources.song_blocks.MAX_EVENTS", 5)
     monkeypatch.setattr(songs, "_GROUP_BYTES", 1)
     (folder := tmp_path / "songs").mkdir()
     for number in range(4):

@@ -18,10 +18,10 @@ from raymill.api.loading import load_recipe
 from raymill.api.training import index
 from raymill.config.loading import read_values
 from raymill.config.reference import starter
-from raymill.recipes.causal.words import Words
-from raymill.recipes.lora import demo
-from raymill.recipes.lora.composing import Ban, NewEvent, token_texts
-from raymill.recipes.lora.recipe import Lora
+from raymill.demos import lora as demo
+from raymill.models.causal.composing import Ban, NewEvent, token_texts
+from raymill.recipes.lora import Lora
+from raymill.sources.words import Words
 
 GPT2 = {"n_embd": 32, "n_head": 2, "n_layer": 2, "n_positions": 48}
 BASES = {"tied": ("gpt2", GPT2), "untied": ("llama", tiny.QWEN | {"tie_word_embeddings": False})}

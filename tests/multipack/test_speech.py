@@ -18,8 +18,8 @@ from support import assert_survives_sigkill, rows
 import raymill
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
-from raymill.recipes.causal.tokens import token_ids
-from raymill.recipes.multipack.demo import VOCAB
+from raymill.demos.multipack import VOCAB
+from raymill.sources.tokens import token_ids
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ import transformers
 import raymill
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
-from raymill.recipes.causal.encoding import Encoder
-from raymill.recipes.causal.tokens import token_ids
+from raymill.sources.encoding import Encoder
+from raymill.sources.tokens import token_ids
 
 END = "<|endoftext|>"
 CHAT = [

@@ -26,8 +26,8 @@ import raymill
 from raymill import InputError, storage
 from raymill.config.loading import read_values
 from raymill.data import fingerprints
+from raymill.demos import seq2seq as demo
 from raymill.formats import tables, tfexample, tfrecord
-from raymill.recipes.seq2seq import demo
 
 
 def write_texts(path, count=6):
@@ -137,7 +137,7 @@ def test_a_shard_that_is_rewritten_during_a_run_ends_it(tmp_path, capsys):
         return made.write(tmp_path / "a.tfrecord", [made.record(first + n, labels=np.array([1, 0])) for n in range(40)])
 
     values = made.config(write(0), tmp_path / "run", train={"epochs": 4000})
-    with mock.patch("raymill.engine.saver.Saver.save", autospec=True, side_effect=lambda *_: write(100)):
+    with mock.patch("raymill.engine.checkpoint_writer.Saver.save", autospec=True, side_effect=lambda *_: write(100)):
         code, _, said = run_command(capsys, "train", write_config(tmp_path / "c.yaml", values))
     assert code == 2 and "a.tfrecord" in said and "indexed (the run is saved at step" in said
 
@@ -293,7 +293,7 @@ def test_audio_needs_the_settings_of_foreign_records_and_follows_them(foreign, t
     with pytest.raises(InputError, match=r"generate\.sample_rate"):
         raymill.generate(foreign, [f"{tmp_path}/a.wav"], output=tmp_path)
     note = [2 * 88 + 40, 0]  # middle C in each segment's third frame
-    with mock.patch("raymill.recipes.seq2seq.decoding.transcribe", return_value=[note] * 3) as heard:
+    with mock.patch("raymill.models.t5.decoding.transcribe", return_value=[note] * 3) as heard:
         raymill.generate(foreign, [f"{tmp_path}/a.wav"], SOUND, output=tmp_path)
     power = librosa.feature.melspectrogram(y=samples, sr=16_000, n_fft=1024, hop_length=512, n_mels=made.BINS)
     assert heard.call_args.args[1].reshape(-1, made.BINS)[:16] == pytest.approx(np.log(power.T + 1e-6), abs=1e-3)

@@ -16,8 +16,8 @@ from tiny import QWEN, SHAPE
 
 import raymill
 from raymill import InputError
-from raymill.recipes.distill import demo as distill_demo
-from raymill.recipes.lora import demo as lora_demo
+from raymill.demos import distill as distill_demo
+from raymill.demos import lora as lora_demo
 
 TEXTS = ["the owl waits under the north fox", "red hare"]
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -193,7 +193,7 @@ def test_a_field_that_the_architecture_ignores_is_ignored(stray, tmp_path):
 
 def test_a_packed_loss_that_differs_from_transformers_is_not_used(tmp_path, capsys):
     base = base_model(tmp_path, "llama", QWEN)
-    with mock.patch("raymill.recipes.causal.fast_path.logit_scale", return_value=9.0):
+    with mock.patch("raymill.models.causal.fast_path.logit_scale", return_value=9.0):
         raymill.train(config(tmp_path))
     wanted = plain_loss(transformers.AutoModelForCausalLM.from_pretrained(base), base)
     assert rows(tmp_path / "run")[0]["train_loss"] == pytest.approx(wanted, rel=1e-5)

@@ -22,10 +22,10 @@ from support import run_command, write_config
 
 import raymill
 from raymill import storage
-from raymill.engine import ownership
+from raymill.demos import distill as distill_demo
+from raymill.demos import seq2seq as seq2seq_demo
 from raymill.formats import tfrecord
-from raymill.recipes.distill import demo as distill_demo
-from raymill.recipes.seq2seq import demo as seq2seq_demo
+from raymill.run import lock as ownership
 
 KINDS = ("put", "part", "completion", "list", "delete")
 # Only a file of over 10 MiB is uploaded in parts.

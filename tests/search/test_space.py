@@ -10,10 +10,10 @@ from ray.tune.schedulers.async_hyperband import _Bracket
 
 import raymill
 from raymill.api.sweep_requests import read_sweep
+from raymill.callbacks.pruning import Rungs
 from raymill.config.sweep import Sweep
-from raymill.engine.rungs import Rungs
-from raymill.search.folder import Trial
-from raymill.search.space import Space
+from raymill.sweeps.folder import Trial
+from raymill.sweeps.space import Space
 
 
 def run(space, objective=lambda point: 0.0, mode="min", seed=0, **settings):

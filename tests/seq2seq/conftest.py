@@ -1,7 +1,7 @@
 import pytest
 
 import raymill
-from raymill.recipes.seq2seq import demo
+from raymill.demos import seq2seq as demo
 
 
 @pytest.fixture(scope="session")

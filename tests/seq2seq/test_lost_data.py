@@ -13,10 +13,11 @@ from seq2seq.made import config, record, write
 import raymill
 from raymill import InputError
 from raymill.api.loading import load_recipe
-from raymill.api.prepare_seq2seq import prepare_seq2seq
 from raymill.api.training import index
+from raymill.demos import seq2seq as demo
 from raymill.formats import tfrecord
-from raymill.recipes.seq2seq import audio, demo, midi
+from raymill.prepare.seq2seq import prepare_seq2seq
+from raymill.sources.frames import audio, midi
 
 OPTIONS = {"frames": 16, "bins": 24}
 EACH = 7  # records in one second

@@ -6,10 +6,10 @@ import torch
 from seq2seq import made
 
 from raymill.api.loading import load_recipe, open_model
+from raymill.config.seq2seq import Generate
 from raymill.data.index import Indexer
 from raymill.engine.recipe import Batch
-from raymill.recipes.seq2seq import decoding, weights
-from raymill.recipes.seq2seq.settings import Generate
+from raymill.models.t5 import decoding, weights
 
 CPU = torch.device("cpu")
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raymill.recipes.seq2seq import notes
+from raymill.sources.frames import notes
 
 crowded = st.lists(st.tuples(st.integers(0, 40), st.integers(60, 62)), max_size=25)
 

@@ -27,9 +27,9 @@ def test_two_workers_give_the_local_curve_and_f1(ray_session, transcriber, tmp_p
 
 
 def test_read_tfrecords_splits_a_large_file_and_loses_nothing(ray_session, tmp_path, monkeypatch):
-    from raymill.cluster import tfrecords
+    from raymill.cluster import datasets
 
-    monkeypatch.setattr(tfrecords, "TASK_BYTES", 2000)
+    monkeypatch.setattr(datasets, "TASK_BYTES", 2000)
     contents = [tfexample.encode({"id": np.array([number]), "text": f"row {number}"}) for number in range(210)]
     large, packed = write(tmp_path / "a.tfrecord", contents[:200]), write(tmp_path / "b.tfrecord.gz", contents[200:])
     packed.write_bytes(gzip.compress(packed.read_bytes()))

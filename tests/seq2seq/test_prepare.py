@@ -15,10 +15,11 @@ from support import command
 
 import raymill
 from raymill import InputError
-from raymill.api import prepare_seq2seq as preparing
-from raymill.api.prepare_seq2seq import prepare_seq2seq
-from raymill.recipes.seq2seq import audio, demo, midi, notes
-from raymill.recipes.seq2seq.layout import Layout
+from raymill.demos import seq2seq as demo
+from raymill.prepare import seq2seq as preparing
+from raymill.prepare.seq2seq import prepare_seq2seq
+from raymill.sources.frames import audio, midi, notes
+from raymill.sources.frames.layout import FrameLayout
 
 
 def write_pair(folder, name, seed, suffix=".wav"):
@@ -54,7 +55,7 @@ def test_blocks_give_the_frames_of_the_whole_recording(monkeypatch, features):
     monkeypatch.setattr(audio, "_BLOCK_FRAMES", 100)
     monkeypatch.setattr(audio, "_CQT_BLOCK_FRAMES", 250)
     samples = np.pad(demo.play(3, 3)[0], audio.RATE)
-    ours = np.exp(np.concatenate(list(audio.segments(samples, Layout(50, 264, features)))).reshape(-1, 264))
+    ours = np.exp(np.concatenate(list(audio.segments(samples, FrameLayout(50, 264, features)))).reshape(-1, 264))
     options = {"y": samples, "sr": 12_800, "hop_length": 128}
     if features == "log_mel":
         wanted = librosa.feature.melspectrogram(**options, n_mels=264).T

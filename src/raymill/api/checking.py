@@ -21,28 +21,27 @@ from raymill import storage
 from raymill.api.loading import load_recipe, with_start
 from raymill.api.sweep_requests import read_sweep
 from raymill.api.training import describe, job_of, mapper_for
-from raymill.callbacks import defaults
-from raymill.config.loading import Source, read_values
+from raymill.callbacks import defaults, trackers
+from raymill.config.loading import ConfigSource, read_values
 from raymill.data.index import Indexer
 from raymill.data.loading import Loader, Step
 from raymill.engine import hardware, memory
+from raymill.engine.distributed import World
 from raymill.engine.job import Job
-from raymill.engine.learner import Learner
 from raymill.engine.recipe import Recipe
-from raymill.engine.run_folder import RunFolder
-from raymill.engine.team import Team
+from raymill.engine.train_step import TrainStep
 from raymill.errors import Diverged, InputError
-from raymill.reporting import trackers
+from raymill.run.folder import RunFolder
 
 _TIMED_SECONDS, _TIMED_STEPS = 2.0, 30
 _SHOWN_CHARACTERS, _LISTED_ALIKE = 1200, 3
 
 
-def _timed(learner: Learner, step: Step | InputError) -> tuple[float, float]:
+def _timed(trainer: TrainStep, step: Step | InputError) -> tuple[float, float]:
     if isinstance(step, InputError):
         raise step
     began = time.perf_counter()
-    if not math.isfinite(loss := learner.step(learner.stage(step), 0.0)[0].item()):
+    if not math.isfinite(loss := trainer.step(trainer.stage(step), 0.0)[0].item()):
         raise Diverged("the loss is not finite before any training; check the data and train.precision")
     return time.perf_counter() - began, loss
 
@@ -60,23 +59,23 @@ def _steps(job: Job) -> Iterator[str]:
         yield "no step is tried: under FSDP the model need not fit one device"
         return
     device = hardware.local_device(scale.device if torch.cuda.is_available() else "cpu")
-    learner = Learner(job.recipe, storage.local_folder(job.corpus.assets), Team(device))
-    learner.try_saving(storage.local_folder(job.corpus.assets))
-    yield from filter(None, [learner.notice])
-    counts = [sum(map(torch.numel, weights)) for weights in (learner.model.parameters(), learner.weights.values())]
+    trainer = TrainStep(job.recipe, storage.local_folder(job.corpus.assets), World(device))
+    trainer.try_saving(storage.local_folder(job.corpus.assets))
+    yield from filter(None, [trainer.notice])
+    counts = [sum(map(torch.numel, weights)) for weights in (trainer.model.parameters(), trainer.weights.values())]
     yield f"parameters: {counts[0]:,}, of which {counts[1]:,} are trained"
     rows = -(-job.config.train.batch_size // scale.workers)
-    size = min(rows, memory.micro_batch_size(learner, examples))
+    size = min(rows, memory.micro_batch_size(trainer, examples))
     ids = np.tile(memory.heaviest_row(examples), size)
     tokens = int(examples.lengths[ids].sum())
-    loss = _timed(learner, Step(0, [examples.collate(examples.read(ids, 1))], 1, len(ids), tokens))[1]
+    loss = _timed(trainer, Step(0, [examples.collate(examples.read(ids, 1))], 1, len(ids), tokens))[1]
     yield (
         f"largest batch: {size} rows a pass, {tokens:,} tokens, loss {loss:.4g}, "
         f"peak memory {_peak_bytes(device) / 2**30:.2f} GiB on {hardware.describe(device)}"
     )
     loader, seconds = Loader(examples, job.plan, size, 0, scale.workers), list[float]()
     while sum(seconds) < _TIMED_SECONDS and len(seconds) < min(_TIMED_STEPS, job.steps):
-        seconds.append(_timed(learner, loader.load(range(len(seconds), len(seconds) + 1))[0])[0])
+        seconds.append(_timed(trainer, loader.load(range(len(seconds), len(seconds) + 1))[0])[0])
     each = statistics.median(seconds)
     where = "" if scale.workers == 1 else f", if each of the {scale.workers} workers is as quick as this machine"
     yield f"estimate: {each:.3g} s a step, {datetime.timedelta(seconds=round(each * job.steps))} of training{where}"
@@ -122,7 +121,7 @@ def _lenient(recipe: Recipe[Any, Any], output: str) -> Recipe[Any, Any]:
     return type(recipe)(recipe.config.model_copy(update={"data": data, "output": output}))
 
 
-def check(config: Source, overrides: Sequence[str] = ()) -> Iterator[str]:
+def check(config: ConfigSource, overrides: Sequence[str] = ()) -> Iterator[str]:
     """Lines for the user, as they become known. Bad records raise an `InputError` after all have been listed."""
     is_sweep = "sweep" in read_values(config, overrides)
     recipe = read_sweep(config, overrides)[0].recipe if is_sweep else load_recipe(config, overrides)

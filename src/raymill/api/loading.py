@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from raymill import folders, recipes, storage
-from raymill.config.loading import Source, read_values, validate
+from raymill.config.loading import ConfigSource, read_values, validate
 from raymill.data.fingerprints import model_fingerprint, pinned_model
 from raymill.data.index import version_of
-from raymill.engine import run_folder
-from raymill.engine.checkpoints import Checkpoint
-from raymill.engine.learner import model_of
 from raymill.engine.recipe import Recipe
-from raymill.engine.run_folder import RunFolder
+from raymill.engine.train_step import model_of
 from raymill.errors import InputError, blame, notify
+from raymill.run import folder as run_folder
+from raymill.run.checkpoints import Checkpoint
+from raymill.run.folder import RunFolder
 
 
-def load_recipe(source: Source, overrides: Sequence[str] = ()) -> Recipe[Any, Any]:
+def load_recipe(source: ConfigSource, overrides: Sequence[str] = ()) -> Recipe[Any, Any]:
     values = read_values(source, overrides)
     if "sweep" in values:
         raise InputError("sweep: this config describes a sweep; run it with `raymill sweep`")
@@ -42,7 +42,7 @@ def open_run(location: str) -> RunFolder:
     return run
 
 
-def delivered_checkpoint(run: RunFolder) -> Checkpoint:
+def final_checkpoint(run: RunFolder) -> Checkpoint:
     """The checkpoint from which a finished run's model was made."""
     checkpoint = Checkpoint.of(run.checkpoints, run.read_summary()["weights_step"])
     with blame(f"{run.model} is missing or incomplete, and cannot be written again"):
@@ -62,7 +62,7 @@ def locate(location: str) -> tuple[RunFolder | None, Checkpoint | str]:
         return run, run.model
     if run:
         if run.read_summary().get("status") in run_folder.FINISHED:
-            return run, run.model if folders.is_whole(run.model) else delivered_checkpoint(run)
+            return run, run.model if folders.is_whole(run.model) else final_checkpoint(run)
         if latest := run.latest_checkpoint(notify):
             notify(f"{location} has not finished; this is its checkpoint of step {latest.step}")
             return run, latest
@@ -113,7 +113,7 @@ def with_start(recipe: Recipe[Any, Any], run: RunFolder, pin: bool = False) -> R
         return type(recipe)(recipe.config, run.start)
 
 
-def _check_base_of_version_1(run: RunFolder, config: Source, model: str) -> None:
+def _check_base_of_version_1(run: RunFolder, config: ConfigSource, model: str) -> None:
     """An adapter of that time does not pin its base, but its run's fingerprint covers it."""
     trained = load_recipe(config)
     if getattr(trained.config.model, "lora", None) and version_of(fingerprint := run.data_fingerprint()) == 1:

@@ -1,7 +1,5 @@
 """What is done with a trained model: `eval`, `generate` and `export`."""
 
-from raymill.storage import Location
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,13 +13,13 @@ from raymill.data import splits
 from raymill.data.examples import Examples
 from raymill.data.index import Indexer, version_of
 from raymill.engine import evaluation, hardware, memory
-from raymill.engine.checkpoints import Checkpoint
-from raymill.engine.learner import Runner
+from raymill.engine.distributed import World
 from raymill.engine.recipe import Recipe
-from raymill.engine.run_folder import RunFolder
-from raymill.engine.team import Team
+from raymill.engine.train_step import EvalStep
 from raymill.errors import InputError, notify
-
+from raymill.run.checkpoints import Checkpoint
+from raymill.run.folder import RunFolder
+from raymill.storage import Location
 
 
 def _saved(recipe: Recipe[Any, Any]) -> Path:
@@ -29,11 +27,11 @@ def _saved(recipe: Recipe[Any, Any]) -> Path:
     return storage.local_folder(recipe.start)
 
 
-def _runner(recipe: Recipe[Any, Any], overrides: Sequence[str]) -> Runner:
+def _evaluator(recipe: Recipe[Any, Any], overrides: Sequence[str]) -> EvalStep:
     # The device of the training may not be this machine's.
     chosen = any(override.startswith("scale.device=") for override in overrides)
     device = hardware.local_device(recipe.config.scale.device if chosen else "auto")
-    return Runner(recipe, _saved(recipe), Team(device))
+    return EvalStep(recipe, _saved(recipe), World(device))
 
 
 def _own_validation(recipe: Recipe[Any, Any], run: RunFolder, indexer: Indexer, keys: set[str]) -> Examples | None:
@@ -75,9 +73,9 @@ def evaluate(run: Location, overrides: Sequence[str] = (), *, data: Location | N
             raise InputError("there are no validation examples; name some with --data")
         for notice in indexer.all_notices():
             notify(notice)
-        runner = _runner(recipe, overrides)
+        evaluator = _evaluator(recipe, overrides)
         scoring = recipe.scoring(_saved(recipe))
-        return evaluation.evaluate(runner, examples, memory.micro_batch_size(runner, examples), scoring).metrics
+        return evaluation.evaluate(evaluator, examples, memory.micro_batch_size(evaluator, examples), scoring).metrics
 
 
 def generate(
@@ -87,9 +85,9 @@ def generate(
     if bad := [text for text in inputs if text.encode(errors="replace").decode() != text]:
         raise InputError(f"{bad[0]!a:.80} is not UTF-8 text")
     with open_model(storage.resolve(run), overrides) as (recipe, _):
-        runner = _runner(recipe, overrides)
-        with runner.evaluating():
-            return list(recipe.generate(runner.model, inputs, None if output is None else storage.resolve(output)))
+        evaluator = _evaluator(recipe, overrides)
+        with evaluator.evaluating():
+            return list(recipe.generate(evaluator.model, inputs, None if output is None else storage.resolve(output)))
 
 
 def export(run: Location, output: Location | None = None, overrides: Sequence[str] = ()) -> str:

@@ -9,12 +9,12 @@ from typing import Any
 
 from raymill import storage
 from raymill.api.loading import load_recipe
-from raymill.config.loading import Source, flatten, read_values, set_key, validate
+from raymill.config.loading import ConfigSource, flatten, read_values, set_key, validate
 from raymill.config.sweep import Sweep, WithSweep
 from raymill.engine.recipe import Recipe
-from raymill.engine.run_folder import RunFolder, changes_nothing
 from raymill.errors import InputError, blame
-from raymill.search.space import Point, Space, probes
+from raymill.run.folder import RunFolder, changes_nothing
+from raymill.sweeps.space import Point, Space, probes
 
 # A value may be wrong only beside some others, so it is tried in this many points before it is refused.
 _ATTEMPTS = 12
@@ -35,7 +35,7 @@ class Request:
         return load_recipe(values)
 
 
-def _read(source: Source, overrides: Sequence[str]) -> Request:
+def _read(source: ConfigSource, overrides: Sequence[str]) -> Request:
     spans = [override for override in overrides if override.startswith("sweep.space.")]
     values = read_values(source, [override for override in overrides if override not in spans])
     for override in spans:  # the rest of such a key is one name, dots and all
@@ -108,7 +108,7 @@ def check_same_sweep(request: Request, root: RunFolder) -> None:
             raise InputError(f"{root.location} holds a sweep with another sweep.{name}; choose another `output`")
 
 
-def read_sweep(source: Source, overrides: Sequence[str]) -> tuple[Request, Space]:
+def read_sweep(source: ConfigSource, overrides: Sequence[str]) -> tuple[Request, Space]:
     request = _read(source, overrides)
     space = Space(request.sweep, request.recipe.config.seed, _mode(request))
     _check_space(request, space)

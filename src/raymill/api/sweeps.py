@@ -9,26 +9,25 @@ from typing import TYPE_CHECKING, Any
 
 from raymill import storage
 from raymill.api.loading import with_start
+from raymill.api.signals import stop_requests
 from raymill.api.sweep_requests import Request, check_same_sweep, first_that_works, read_sweep
 from raymill.api.training import describe, index, mapper_for, recording_failure
-from raymill.callbacks import defaults
-from raymill.config.loading import Source, to_yaml
+from raymill.callbacks import defaults, trackers
+from raymill.callbacks.pruning import Rungs, missing_metric
+from raymill.config.loading import ConfigSource, to_yaml
 from raymill.data.fingerprints import Mapper
 from raymill.data.index import version_of
-from raymill.engine import ownership
 from raymill.engine.callback import Callback
-from raymill.engine.run_folder import FINISHED, RunFolder
-from raymill.engine.rungs import Rungs, missing_metric
-from raymill.engine.signals import stop_requests
 from raymill.errors import InputError, Interrupted, RaymillError
-from raymill.reporting import trackers
 from raymill.reporting.page import write_report
-from raymill.search.board import Board
-from raymill.search.folder import SweepFolder, Trial
-from raymill.search.space import Point, Space
+from raymill.run import lock as ownership
+from raymill.run.folder import FINISHED, RunFolder
+from raymill.sweeps.board import Board
+from raymill.sweeps.folder import SweepFolder, Trial
+from raymill.sweeps.space import Point, Space
 
 if TYPE_CHECKING:
-    from raymill.api.trials import Venue
+    from raymill.api.trials import TrialContext
 
 
 class _Driver:
@@ -41,7 +40,7 @@ class _Driver:
         # A failure may have had a cause that is now mended.
         self._unfinished = [trial for trial in folder.trials if not trial.ended or trial.status == "failed"]
         self._said: set[str] = set()
-        self.venue: Venue | None = None
+        self.context: TrialContext | None = None
         self.fatal: InputError | None = None  # what would befall every trial
 
     @property
@@ -77,7 +76,7 @@ class _Driver:
     def next(self) -> tuple[int, Callable[[Any], None]] | None:
         from raymill.api.trials import run_trial
 
-        assert self.venue
+        assert self.context
         sweep, folder = self._request.sweep, self._folder
         while trial := self._take():
             try:
@@ -90,7 +89,7 @@ class _Driver:
             trial.summary = trial.folder.write_summary({"status": "waiting"})
             name = storage.name(trial.folder.location)
             rungs = Rungs(folder.root / "rungs", name, tuple(sweep.rungs), sweep.keep, sweep.metric, folder.mode)
-            return trial.number, partial(run_trial, trial.number, recipe, fingerprint, rungs, self.venue)
+            return trial.number, partial(run_trial, trial.number, recipe, fingerprint, rungs, self.context)
         return None
 
     def ended(self, number: int, crashed: bool) -> None:
@@ -117,7 +116,9 @@ def _conclude(
 ) -> dict[str, Any]:
     open_ended = len(folder.trials) < planned or not all(trial.ended for trial in folder.trials)
     status = "interrupted" if open_ended and stopped else "out_of_time" if open_ended and timed_out else "finished"
-    summary = folder.deliver({**facts, "status": "failed" if status == "finished" and not folder.best else status})
+    summary = folder.write_results(
+        {**facts, "status": "failed" if status == "finished" and not folder.best else status}
+    )
     write_report(folder.root)
     if status == "interrupted" or (status == "out_of_time" and not folder.best):
         cause = "stopped" if stopped else "sweep.time_budget ran out before any trial had finished"
@@ -146,14 +147,14 @@ def _run(
     request: Request, driver: _Driver, board: Board, trials: int, callbacks: Sequence[Callback]
 ) -> tuple[bool, bool]:
     """Whether the user stopped the sweep, and whether its time ran out."""
-    from raymill.api.trials import Venue
+    from raymill.api.trials import TrialContext
     from raymill.cluster import resources, session, tuning
 
     settings, scale = request.sweep, request.recipe.config.scale
     with session.connect(scale.workers) as ray, stop_requests() as asked:
         deadline = time.monotonic() + (settings.time_budget or float("inf"))
         placement, concurrency = resources.share(scale, ray, settings.gpus, min(settings.concurrency or trials, trials))
-        driver.venue = Venue(ray, placement, os.getcwd(), callbacks)
+        driver.context = TrialContext(ray, placement, os.getcwd(), callbacks)
         board.say(f"{trials:,} trials, {concurrency} at a time, each on {scale.workers} × {placement}")
 
         def stopping() -> bool:
@@ -165,7 +166,7 @@ def _run(
         return asked.is_set(), time.monotonic() > deadline
 
 
-def sweep(config: Source, overrides: Sequence[str] = (), *, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+def sweep(config: ConfigSource, overrides: Sequence[str] = (), *, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     """Runs, or resumes, the sweep that a config file or mapping describes. Returns its summary."""
     request, space = read_sweep(config, overrides)
     base, root = request.recipe.config, RunFolder(request.recipe.config.output)

@@ -7,26 +7,26 @@ from functools import partial
 from typing import Any
 
 from raymill import folders, storage
-from raymill.api.loading import delivered_checkpoint, load_recipe, save_checkpoint, with_start
-from raymill.callbacks import defaults
+from raymill.api.loading import final_checkpoint, load_recipe, save_checkpoint, with_start
+from raymill.api.signals import stop_requests
+from raymill.callbacks import defaults, trackers
+from raymill.callbacks.progress_bar import ProgressBar
 from raymill.cluster import on_cluster
 from raymill.config import Config
-from raymill.config.loading import Source
+from raymill.config.loading import ConfigSource
 from raymill.data import splits
 from raymill.data.fingerprints import Mapper, digest
 from raymill.data.index import VERSION, Indexer, map_in_processes, version_of
-from raymill.engine import hardware, loop, optimizer, ownership
+from raymill.engine import hardware, loop, optimizer
 from raymill.engine.callback import Callback, Report, broadcast
-from raymill.engine.checkpoints import Checkpoint
-from raymill.engine.display import Display
+from raymill.engine.distributed import World
 from raymill.engine.job import Host, Job
 from raymill.engine.recipe import Recipe
-from raymill.engine.run_folder import FINISHED, RunFolder, asset_hashes
-from raymill.engine.signals import stop_requests
-from raymill.engine.team import Team
 from raymill.errors import Diverged, InputError, blame, status_of
-from raymill.reporting import trackers
 from raymill.reporting.page import write_report
+from raymill.run import lock as ownership
+from raymill.run.checkpoints import Checkpoint
+from raymill.run.folder import FINISHED, RunFolder, asset_hashes
 
 
 def uses_ray(config: Config) -> bool:
@@ -116,7 +116,7 @@ def _is_done(folder: RunFolder, job: Job, summary: dict[str, Any], rewind: int |
 def _complete_results(folder: RunFolder, say: Callable[[str], None]) -> None:
     """Writes again what a finished run has lost."""
     if not folders.is_whole(folder.model):
-        checkpoint = delivered_checkpoint(folder)
+        checkpoint = final_checkpoint(folder)
         with folders.writing(folder.model) as staging:
             save_checkpoint(folder, checkpoint, staging, exactly=False)
         say(f"{folder.model} was missing, and is written again from the checkpoint of step {checkpoint.step}")
@@ -197,7 +197,7 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
 
 
 def train(
-    config: Source,
+    config: ConfigSource,
     overrides: Sequence[str] = (),
     *,
     from_checkpoint: int | None = None,
@@ -213,7 +213,7 @@ def train(
     trackers.check_installed(recipe.config)
     callbacks = defaults.of_user(recipe.config, callbacks)
     with ExitStack() as stack:
-        display, mapper = stack.enter_context(closing(Display())), mapper_for(recipe.config, stack)
+        display, mapper = stack.enter_context(closing(ProgressBar())), mapper_for(recipe.config, stack)
         owner = stack.enter_context(ownership.own(folder.location))
         job = prepare_run(recipe, owner, display.say, mapper, from_checkpoint)
         if not isinstance(job, Job):
@@ -229,7 +229,7 @@ def _run(job: Job, report: Callable[[Report], None]) -> dict[str, Any]:
     scale = job.config.scale
     if not uses_ray(job.config):
         with stop_requests() as stopping:
-            return loop.train(job, Host(Team(hardware.local_device(scale.device)), report, stopping.is_set)) or {}
+            return loop.train(job, Host(World(hardware.local_device(scale.device)), report, stopping.is_set)) or {}
     from raymill.cluster import resources, session, training
 
     with session.connect(scale.workers) as ray, stop_requests() as stopping:

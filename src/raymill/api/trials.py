@@ -12,32 +12,32 @@ import torch
 
 from raymill import storage
 from raymill.api.training import prepare_run
-from raymill.callbacks import defaults
+from raymill.callbacks import defaults, trackers
+from raymill.callbacks.pruning import Rungs
 from raymill.cluster import resources, training
 from raymill.cluster.mailbox import stop_orders
 from raymill.cluster.resources import Placement
 from raymill.cluster.session import Session
 from raymill.data.index import map_in_processes, version_of
-from raymill.engine import hardware, loop, ownership
+from raymill.engine import hardware, loop
 from raymill.engine.callback import Callback, Report, broadcast
+from raymill.engine.distributed import World
 from raymill.engine.job import Host, Job
 from raymill.engine.recipe import Recipe
-from raymill.engine.run_folder import RunFolder
-from raymill.engine.rungs import Rungs
-from raymill.engine.team import Team
 from raymill.errors import InputError, Interrupted, RaymillError, status_of
-from raymill.reporting import trackers
+from raymill.run import lock as ownership
+from raymill.run.folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Venue:
+class TrialContext:
     session: Session
     placement: Placement
     working_folder: str  # the user's, against which trackers resolve their own paths
     callbacks: Sequence[Callback] = ()
 
 
-def _train(number: int, job: Job, venue: Venue, mailbox: Any) -> None:
+def _train(number: int, job: Job, context: TrialContext, mailbox: Any) -> None:
     def report(news: Report) -> None:
         mailbox.post.remote((number, news))
         broadcast([tracking, *job.callbacks], news)
@@ -45,30 +45,30 @@ def _train(number: int, job: Job, venue: Venue, mailbox: Any) -> None:
     tracking = trackers.Trackers(job.config, lambda notice: report(Report(notices=[notice])))
     with stop_orders(mailbox) as ordered, tracking:
         if job.config.scale.workers > 1:
-            training.train(job, venue.session, venue.placement, report, ordered.is_set)
+            training.train(job, context.session, context.placement, report, ordered.is_set)
             return
-        torch.set_num_threads(venue.placement.threads)
-        device = hardware.local_device("cuda" if venue.placement.gpus else "cpu")
-        hardware.start_afresh(device, venue.placement.gpus)
-        loop.train(job, Host(Team(device), report, ordered.is_set, engine="ray"))
+        torch.set_num_threads(context.placement.threads)
+        device = hardware.local_device("cuda" if context.placement.gpus else "cpu")
+        hardware.start_afresh(device, context.placement.gpus)
+        loop.train(job, Host(World(device), report, ordered.is_set, engine="ray"))
 
 
 def run_trial(
-    number: int, recipe: Recipe[Any, Any], fingerprint: str, rungs: Rungs, venue: Venue, mailbox: Any
+    number: int, recipe: Recipe[Any, Any], fingerprint: str, rungs: Rungs, context: TrialContext, mailbox: Any
 ) -> None:
     """The outcome goes to the trial's summary. If this raises, Tune calls it again in a new process."""
     folder = RunFolder(recipe.config.output)
     if folder.read_summary().get("status") == "failed":
         return
     with suppress(OSError):  # another node need not have it
-        os.chdir(venue.working_folder)
+        os.chdir(context.working_folder)
     try:
         with ownership.own(folder.location) as owner:
             job = prepare_run(recipe, owner, lambda _: None, map_in_processes, version=version_of(fingerprint))
             if isinstance(job, Job):
                 RunFolder(storage.parent(rungs.folder)).check_same_data(fingerprint, job.fingerprint)
-                callbacks = defaults.around([*defaults.of_user(job.config, copy.deepcopy(venue.callbacks)), rungs])
-                _train(number, replace(job, callbacks=callbacks), venue, mailbox)
+                callbacks = defaults.around([*defaults.of_user(job.config, copy.deepcopy(context.callbacks)), rungs])
+                _train(number, replace(job, callbacks=callbacks), context, mailbox)
     except RaymillError as error:
         facts = {"status": status_of(error), "error": str(error), "bad_input": isinstance(error, InputError)}
         folder.write_summary(facts)

@@ -40,12 +40,12 @@ class Compile(Callback):
         self._first_step = run.step
 
     def on_step(self, run: Run) -> None:
-        undecided = run.config.train.compile is None and not run.learner.compiles
-        if undecided and compiling.pays(run.team.device, run.clock, run.step, run.steps):
-            run.learner.start_compiling()
+        undecided = run.config.train.compile is None and not run.trainer.compiles
+        if undecided and compiling.pays(run.world.device, run.clock, run.step, run.steps):
+            run.trainer.start_compiling()
 
     def on_end(self, run: Run) -> None:
-        if run.config.train.compile and not run.learner.speed_ups()["compiled"] and self._first_step < run.step:
+        if run.config.train.compile and not run.trainer.speed_ups()["compiled"] and self._first_step < run.step:
             run.say("train.compile: this model or its batches cannot be compiled")
 
 

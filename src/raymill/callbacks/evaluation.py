@@ -25,10 +25,10 @@ class Evaluate(Callback):
         self._examples = val.sample(progress.eval_examples)
         # One example now, so that nothing runs for the first time after the last step.
         one = val.subset(val.lengths.argmin(keepdims=True))
-        if train.best_metric not in (given := evaluate(run.learner, one, 1, run.scoring).metrics):
+        if train.best_metric not in (given := evaluate(run.trainer, one, 1, run.scoring).metrics):
             raise InputError(f"train.best_metric: this run gives no {train.best_metric}, only {', '.join(given)}")
         decodes = (
-            train.best_metric != "val_loss" and train.best_metric not in evaluate(run.learner, one, 1, None).metrics
+            train.best_metric != "val_loss" and train.best_metric not in evaluate(run.trainer, one, 1, None).metrics
         )
         self._scoring = run.scoring if decodes or (run.scoring and run.scoring.periodic) else None
         if progress.evaluated_step < run.step:  # the run has been made longer, and had its end here
@@ -59,8 +59,8 @@ class Preview(Callback):
         if not (run.ends_epoch or run.step == run.steps):
             return
         run.read_losses()
-        if run.is_main or run.learner.sharded:  # under FSDP all workers hold a part of the model
-            with run.learner.evaluating():
+        if run.is_main or run.trainer.sharded:  # under FSDP all workers hold a part of the model
+            with run.trainer.evaluating():
                 text = run.job.recipe.preview(run.model)
             if text is not None:
                 run.progress.previews.append({"step": run.step, "text": text})

@@ -5,26 +5,27 @@ from typing import Any
 import torch
 
 from raymill import folders
-from raymill.engine import hardware, ownership
+from raymill.callbacks.mfu import mfu
+from raymill.engine import hardware
 from raymill.engine.callback import Callback
-from raymill.engine.checkpoints import Checkpoint
 from raymill.engine.evaluation import Evaluation
-from raymill.engine.learner import model_of, model_state
 from raymill.engine.run_state import Run
-from raymill.engine.utilisation import mfu
+from raymill.engine.train_step import model_of, model_state
 from raymill.errors import Diverged
+from raymill.run import lock as ownership
+from raymill.run.checkpoints import Checkpoint
 
 
 class FinalModel(Callback):
     def on_start(self, run: Run) -> None:
         if run.is_main:
-            run.learner.try_saving(run.assets)
+            run.trainer.try_saving(run.assets)
 
     def on_end(self, run: Run) -> None:
         job, progress = run.job, run.progress
         step = (run.config.train.patience and not run.pruned and progress.best_step) or run.step
         checkpoint, learnt_little = Checkpoint.of(run.folder.checkpoints, step), 2 * progress.skipped_steps > run.step
-        if learnt_little or step != run.step or run.learner.sharded:
+        if learnt_little or step != run.step or run.trainer.sharded:
             run.save_and_wait()  # the weights are about to be read back, or the run to fail
         if learnt_little:
             raise Diverged(
@@ -33,7 +34,7 @@ class FinalModel(Callback):
             )
         if step != run.step:
             checkpoint.load_into(model_state(run.model))
-        run.learner.round_weights(job.recipe.saved_dtype(run.model))
+        run.trainer.round_weights(job.recipe.saved_dtype(run.model))
         final = run.pruned or Evaluation({"val_examples": 0})
         if job.corpus.val and not run.pruned:
             final = run.evaluate(job.corpus.val, run.scoring)
@@ -43,14 +44,14 @@ class FinalModel(Callback):
         if not run.is_main:
             return
         ownership.check_still_owned(run.folder.location, job.owner)
-        model = model_of(job.recipe, run.assets, checkpoint) if run.learner.sharded else run.model
+        model = model_of(job.recipe, run.assets, checkpoint) if run.trainer.sharded else run.model
         with folders.writing(run.folder.model) as staging:
             saved = job.recipe.save(model.eval(), staging) or {}
         run.summary = run.folder.write_summary(_summary(run, step, final, saved))  # last, as it marks the run finished
 
 
 def _summary(run: Run, step: int, final: Evaluation, saved: dict[str, Any]) -> dict[str, Any]:
-    job, progress, learner, device = run.job, run.progress, run.learner, run.team.device
+    job, progress, trainer, device = run.job, run.progress, run.trainer, run.world.device
     seconds = progress.seconds
     return {
         "status": "pruned" if run.pruned else "stopped_early" if run.step < run.steps else "finished",
@@ -62,10 +63,10 @@ def _summary(run: Run, step: int, final: Evaluation, saved: dict[str, Any]) -> d
         "train_seconds": progress.seconds,
         "eval_seconds": progress.eval_seconds,
         "tokens_per_second": progress.tokens / seconds,
-        "mfu": mfu(job, learner, progress.tokens / seconds),
+        "mfu": mfu(job, trainer, progress.tokens / seconds),
         "data_wait_share": progress.data_wait_seconds / seconds,
-        "parameters": sum(weight.numel() for weight in learner.model.parameters()),
-        "trained_parameters": sum(weight.numel() for weight in learner.weights.values()),
+        "parameters": sum(weight.numel() for weight in trainer.model.parameters()),
+        "trained_parameters": sum(weight.numel() for weight in trainer.weights.values()),
         "train_examples": len(job.corpus.train),
         "pack_fill": job.plan.fill,
         "skipped_records": job.skipped_records,
@@ -77,10 +78,10 @@ def _summary(run: Run, step: int, final: Evaluation, saved: dict[str, Any]) -> d
         **saved,
         "hardware": {
             "device": hardware.describe(device),
-            "workers": learner.team.size,
-            "precision": str(learner.dtype).removeprefix("torch."),
+            "workers": trainer.world.size,
+            "precision": str(trainer.dtype).removeprefix("torch."),
             "micro_batch_size": run.micro_batch_size,
-            **learner.speed_ups(),
+            **trainer.speed_ups(),
             "peak_gpu_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
         },
         "data_fingerprint": job.fingerprint,

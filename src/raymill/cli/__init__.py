@@ -28,7 +28,7 @@ _OVERRIDE = re.compile(r"(seed|(data|model|train|scale|generate|export)\.[\w.]+)
 
 
 def _show_result(summary: dict[str, Any]) -> None:
-    from raymill.engine.display import figures
+    from raymill.callbacks.progress_bar import figures
 
     skipped = f", of which {summary['skipped_steps']:,} were SKIPPED as not finite" * bool(summary["skipped_steps"])
     print(f"{summary['status'].replace('_', ' ')} after {summary['steps']:,} steps{skipped}  {figures(summary)}")

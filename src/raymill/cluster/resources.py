@@ -1,8 +1,6 @@
 """What a cluster has or can launch, and what each worker asks of it."""
 
-from raymill.process import allowed_threads
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from raymill.cluster.session import Session
 from raymill.config import Scale
 from raymill.config.loading import read_values
 from raymill.errors import InputError
+from raymill.process import allowed_threads
 
 _UNBOUNDED = 10**6
 

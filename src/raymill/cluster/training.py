@@ -20,7 +20,7 @@ from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
-from raymill.cluster import resources, seats
+from raymill.cluster import reservations, resources
 from raymill.cluster.mailbox import POLL_SECONDS, open_mailbox, stop_orders
 from raymill.cluster.rendezvous import FileRendezvous
 from raymill.cluster.resources import Placement
@@ -29,11 +29,11 @@ from raymill.cluster.stream import stream
 from raymill.data.index import map_in_processes
 from raymill.engine import hardware, loop
 from raymill.engine.callback import Report
+from raymill.engine.distributed import World
 from raymill.engine.job import Host, Job
-from raymill.engine.run_folder import RunFolder
-from raymill.engine.team import Team
 from raymill.errors import Interrupted, RaymillError
 from raymill.process import collect_less_often
+from raymill.run.folder import RunFolder
 
 _WAITING_NOTICE_SECONDS = 60
 # Nodes come in waves, and each change of the team costs a restart.
@@ -67,9 +67,9 @@ def _work(shared: "ray.ObjectRef[Job]", placement: Placement, mailbox: Any) -> N
     job = ray.get(shared)
     torch.set_num_threads(placement.threads)
     try:
-        team = Team(hardware.local_device("cuda" if placement.gpus else "cpu"), distributed=True)
+        world = World(hardware.local_device("cuda" if placement.gpus else "cpu"), distributed=True)
         with stop_orders(mailbox) as ordered:
-            summary = loop.train(job, Host(team, mailbox.post.remote, ordered.is_set, stream, "ray"))
+            summary = loop.train(job, Host(world, mailbox.post.remote, ordered.is_set, stream, "ray"))
     except Exception as error:
         if not _lost_contact(error):
             cause = str(error) if isinstance(error, OSError) else f"a worker failed:\n{traceback.format_exc()}"
@@ -152,11 +152,11 @@ class _Driver:
     def say(self, notice: str) -> None:
         self.report(Report(notices=[notice]))
 
-    def team_size(self) -> int:
+    def world_size(self) -> int:
         scale, waiting_since = self.job.config.scale, time.monotonic()
         if (scale.min_workers or scale.workers) == scale.workers:
             return scale.workers
-        with seats.asking(self.placement, scale.workers) as asked:
+        with reservations.asking(self.placement, scale.workers) as asked:
             while not (count := asked.granted(scale.min_workers or 1, _START_PATIENCE_SECONDS)):
                 if self.stopping():
                     raise Interrupted(_NOT_STARTED)
@@ -171,7 +171,7 @@ class _Driver:
     def attempt(self) -> dict[str, Any] | BaseException:
         """The summary, or what ended the workers."""
         outcome: dict[str, Any] | BaseException | None = None
-        workers, spare, growing = self.team_size(), None, threading.Event()
+        workers, spare, growing = self.world_size(), None, threading.Event()
         with open_mailbox() as mailbox, ExitStack() as stack:
             fit = in_thread(_trainer(self.job, self.session, self.placement, workers, mailbox).fit)
             for messages in post_until(fit, mailbox, lambda: growing.is_set() or self.stopping()):
@@ -180,7 +180,7 @@ class _Driver:
                 for message in messages:
                     # Only now, or these requests would compete with the workers' own.
                     spare = spare or stack.enter_context(
-                        seats.asking(self.placement, self.job.config.scale.workers - workers)
+                        reservations.asking(self.placement, self.job.config.scale.workers - workers)
                     )
                     if isinstance(message, Report):
                         self.report(message)

@@ -19,7 +19,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from raymill import storage
 from raymill.errors import InputError, blame
 
-type Source = str | os.PathLike[str] | Mapping[str, Any] | BaseModel
+type ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | BaseModel
 
 MAX_BYTES = 256 << 10
 MAX_VALUES = 100_000
@@ -80,7 +80,7 @@ def _plain(value: Any, budget: Iterator[int], depth: int = 0) -> Any:
     return value
 
 
-def read_values(source: Source, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def read_values(source: ConfigSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The keys as the user gave them, overrides applied."""
     if isinstance(source, BaseModel):
         values = source.model_dump(mode="json")

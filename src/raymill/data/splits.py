@@ -38,11 +38,11 @@ def _roles_by_name(names: Sequence[str]) -> dict[str, str]:
         if found := [word for word in _words(name) if word in _ROLES]:
             marked[name] = _ROLES[found[0]], tuple("*" if word == found[0] else word for word in _words(name))
     trained = {shape for role, shape in marked.values() if role == "train"}
-    leads = any(shape[0] == "*" for shape in trained)
+    is_main = any(shape[0] == "*" for shape in trained)
     roles = {
         name: role
         for name, (role, shape) in marked.items()
-        if role != "train" and (shape in {*trained, ("*",)} or ("*",) in trained or (leads and shape[0] == "*"))
+        if role != "train" and (shape in {*trained, ("*",)} or ("*",) in trained or (is_main and shape[0] == "*"))
     }
     return roles and roles | {name: role for name, (role, _) in marked.items() if role == "train"}
 

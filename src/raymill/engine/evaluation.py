@@ -12,8 +12,8 @@ import numpy as np
 from raymill.data.examples import Examples
 from raymill.data.loading import Loader, prefetch
 from raymill.data.plan import Plan
-from raymill.engine.learner import Runner
 from raymill.engine.recipe import Scores, Scoring
+from raymill.engine.train_step import EvalStep
 from raymill.errors import InputError
 
 KEPT_SAMPLES = 16
@@ -26,62 +26,64 @@ class Evaluation:
     seconds: float = 0.0
 
 
-def _together(runner: Runner, work: Callable[[], Any]) -> list[Any]:
+def _together(evaluator: EvalStep, work: Callable[[], Any]) -> list[Any]:
     """Every worker's result. A bad record on one worker is raised on all."""
     try:
-        with runner.evaluating():
+        with evaluator.evaluating():
             result = work()
     except InputError as error:
         result = error
-    results = runner.team.gather(result)
+    results = evaluator.world.gather(result)
     for result in results:
         if isinstance(result, InputError):
             raise result
     return results
 
 
-def _loss_sums(runner: Runner, examples: Examples, micro_batch_size: int) -> dict[str, float]:
-    team = runner.team
-    plan = Plan(examples.lengths, micro_batch_size * team.size, 0, examples.pack_length)
-    loader = Loader(examples, plan, micro_batch_size, team.rank, team.size, training=False)
+def _loss_sums(evaluator: EvalStep, examples: Examples, micro_batch_size: int) -> dict[str, float]:
+    world = evaluator.world
+    plan = Plan(examples.lengths, micro_batch_size * world.size, 0, examples.pack_length)
+    loader = Loader(examples, plan, micro_batch_size, world.rank, world.size, training=False)
     totals: dict[str, Any] = {}
     with closing(prefetch(loader, range(plan.steps_per_epoch))) as steps:
         for step in steps:
             # Under FSDP the others would wait for this worker's weights, so all stop together.
-            bad = team.maximum(isinstance(step, InputError))[0] if runner.sharded else False
+            bad = world.maximum(isinstance(step, InputError))[0] if evaluator.sharded else False
             if isinstance(step, InputError):
                 raise step
             if bad:
                 break
-            for number, arrays in enumerate(step.micro_batches if runner.sharded else step.micro_batches[: step.real]):
-                for name, value in runner.forward(arrays).items():
+            for number, arrays in enumerate(
+                step.micro_batches if evaluator.sharded else step.micro_batches[: step.real]
+            ):
+                for name, value in evaluator.forward(arrays).items():
                     if number < step.real:
                         totals[name] = totals.get(name, 0) + (value.double() if hasattr(value, "double") else value)
     return {name: float(value) for name, value in totals.items()}
 
 
-def _scores(runner: Runner, examples: Examples, group: int) -> dict[int, Scores]:
+def _scores(evaluator: EvalStep, examples: Examples, group: int) -> dict[int, Scores]:
     # Examples of like length finish together. Under FSDP all workers must make the same calls.
     order = np.argsort(-examples.lengths.astype(np.int64), kind="stable")
     starts = range(0, len(order), group)
-    mine = starts if runner.sharded else starts[runner.team.rank :: runner.team.size]
-    return {at: runner.recipe.score(runner.model, examples.read(order[at : at + group], 0)) for at in mine}
+    mine = starts if evaluator.sharded else starts[evaluator.world.rank :: evaluator.world.size]
+    return {at: evaluator.recipe.score(evaluator.model, examples.read(order[at : at + group], 0)) for at in mine}
 
 
-def evaluate(runner: Runner, examples: Examples, micro_batch_size: int, scoring: Scoring | None) -> Evaluation:
+def evaluate(evaluator: EvalStep, examples: Examples, micro_batch_size: int, scoring: Scoring | None) -> Evaluation:
     began = time.perf_counter()
     sums: Counter[str] = Counter()
-    for part in _together(runner, lambda: _loss_sums(runner, examples, micro_batch_size)):
+    for part in _together(evaluator, lambda: _loss_sums(evaluator, examples, micro_batch_size)):
         sums.update(part)
     metrics = {"loss": sums["loss"] / sums["count"] if sums["count"] else float("nan"), "examples": len(examples)}
     samples: list[dict[str, Any]] = []
     if scoring and scoring.limit:
         scored = examples.sample(scoring.limit)
-        parts = _together(runner, lambda: _scores(runner, scored, scoring.group))
+        parts = _together(evaluator, lambda: _scores(evaluator, scored, scoring.group))
         for _, scores in sorted({at: scores for part in parts for at, scores in part.items()}.items()):
             sums.update(scores.sums)
             samples += scores.samples
         metrics["decoded_examples"] = len(scored)
-    metrics |= runner.recipe.metrics(dict(sums))
+    metrics |= evaluator.recipe.metrics(dict(sums))
     shown = samples[:: -(-len(samples) // KEPT_SAMPLES) or 1]
     return Evaluation({f"val_{name}": value for name, value in metrics.items()}, shown, time.perf_counter() - began)

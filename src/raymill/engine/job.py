@@ -10,8 +10,8 @@ from raymill.data.examples import Corpus
 from raymill.data.loading import Loader, Stream, prefetch
 from raymill.data.plan import Plan
 from raymill.engine.callback import Callback, Report
+from raymill.engine.distributed import World
 from raymill.engine.recipe import Recipe
-from raymill.engine.team import Team
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Job:
 class Host:
     """What differs between the engines."""
 
-    team: Team
+    world: World
     report: Callable[[Report], None]
     stop_requested: Callable[[], bool] = lambda: False
     stream: Callable[[Loader, range], Stream] = prefetch

@@ -5,13 +5,13 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
-from raymill.data.loading import Loader, Step
-from raymill.engine import memory, ownership
+from raymill.data.loading import Loader, Step, ahead
+from raymill.engine import memory
 from raymill.engine.job import Host, Job
 from raymill.engine.recipe import Batch
 from raymill.engine.run_state import Run
-from raymill.data.loading import ahead
 from raymill.errors import InputError
+from raymill.run import lock as ownership
 
 
 def train(job: Job, host: Host) -> dict[str, Any] | None:
@@ -25,7 +25,7 @@ def train(job: Job, host: Host) -> dict[str, Any] | None:
             run.progress.data_wait_seconds += time.perf_counter() - began
             bad = batch if isinstance(batch, InputError) else None
             # One small exchange, so that all workers take the same turn below and read the same clock.
-            stop, leave, run.clock = run.team.maximum(
+            stop, leave, run.clock = run.world.maximum(
                 run.stopping, bool(bad) or host.stop_requested(), run.progress.seconds
             )
             if stop:
@@ -35,14 +35,14 @@ def train(job: Job, host: Host) -> dict[str, Any] | None:
             run.train_step(batch, began)
             run.call("on_step")
         batches.close()
-        run.learner.drop_graphs()
+        run.trainer.drop_graphs()
         run.call("on_end")
         return run.summary
 
 
 def _batches(run: Run) -> Generator[Step[Batch] | InputError]:
     """This worker's share of each step that is left. For a GPU, a thread pins the next while this one trains."""
-    loader = Loader(run.job.corpus.train, run.job.plan, run.micro_batch_size, run.team.rank, run.team.size)
+    loader = Loader(run.job.corpus.train, run.job.plan, run.micro_batch_size, run.world.rank, run.world.size)
     with closing(run.host.stream(loader, range(run.step, run.steps))) as stream:
-        staged = (step if isinstance(step, InputError) else run.learner.stage(step) for step in stream)
-        yield from ahead(staged) if run.team.device.type == "cuda" else staged
+        staged = (step if isinstance(step, InputError) else run.trainer.stage(step) for step in stream)
+        yield from ahead(staged) if run.world.device.type == "cuda" else staged

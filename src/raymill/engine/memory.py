@@ -10,7 +10,7 @@ from torch import Tensor
 from raymill.config import Config
 from raymill.data.examples import Examples
 from raymill.engine import hardware
-from raymill.engine.learner import Runner
+from raymill.engine.train_step import EvalStep
 from raymill.errors import RaymillError
 
 # Fixed, and not a share of free memory, so that a CPU run is bit-identical from one start to the next.
@@ -29,42 +29,42 @@ def heaviest_row(examples: Examples) -> np.ndarray:
     return np.array(row)
 
 
-def _kept_bytes(runner: Runner, examples: Examples, ids: np.ndarray) -> int:
+def _kept_bytes(evaluator: EvalStep, examples: Examples, ids: np.ndarray) -> int:
     """The size of what a forward pass keeps for the backward pass."""
     kept: dict[int, Tensor] = {}
 
     def keep(tensor: Tensor) -> None:
         kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
-    buffers = [(buffer, buffer.clone()) for buffer in runner.model.buffers()]
+    buffers = [(buffer, buffer.clone()) for buffer in evaluator.model.buffers()]
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
-        runner.forward(examples.collate(examples.read(ids, 0)))
+        evaluator.forward(examples.collate(examples.read(ids, 0)))
     for buffer, before in buffers:  # running statistics must not remember the probe
         buffer.copy_(before)
     return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
 
 
-def micro_batch_size(runner: Runner, examples: Examples) -> int:
+def micro_batch_size(evaluator: EvalStep, examples: Examples) -> int:
     """The configured size, or the largest that is expected to fit on every worker."""
-    train, team = runner.recipe.config.train, runner.team
-    rows = -(-train.batch_size // team.size)
+    train, world = evaluator.recipe.config.train, evaluator.world
+    rows = -(-train.batch_size // world.size)
     # FSDP frees and gathers weights within a pass, which hides what the pass keeps.
-    if train.micro_batch_size or rows == 1 or runner.sharded:
+    if train.micro_batch_size or rows == 1 or evaluator.sharded:
         return min(rows, train.micro_batch_size or 1)
     row = heaviest_row(examples)
     # The difference leaves out the weights, and their copies under autocast.
     try:
-        one, two = (_kept_bytes(runner, examples, np.tile(row[:1], count)) for count in (1, 2))
+        one, two = (_kept_bytes(evaluator, examples, np.tile(row[:1], count)) for count in (1, 2))
     except torch.OutOfMemoryError:
         one, two = 0, 1 << 60  # a single row may still fit
     per_row = max(1, (two - one) * int(examples.lengths[row].sum()) // max(1, int(examples.lengths[row[0]])))
     if train.gradient_checkpointing:
         per_row *= 3  # one block at a time is recomputed in full
     budget = _CPU_BUDGET
-    if team.device.type == "cuda":
-        gradients = sum(weight.nbytes for weight in runner.model.parameters() if weight.requires_grad)
-        budget = int((hardware.free_gpu_bytes(team.device) - 2 * gradients) * _CUDA_SHARE)
-    return min(team.gather(max(1, min(rows, budget // per_row))))
+    if world.device.type == "cuda":
+        gradients = sum(weight.nbytes for weight in evaluator.model.parameters() if weight.requires_grad)
+        budget = int((hardware.free_gpu_bytes(world.device) - 2 * gradients) * _CUDA_SHARE)
+    return min(world.gather(max(1, min(rows, budget // per_row))))
 
 
 @contextmanager

@@ -1,7 +1,8 @@
-"""The update: unscaling, clipping and skipping a step that is not finite are all done on the device, in one pass."""
+"""The learning rate of each step, and the update. Clipping and skipping a step are decided on the device."""
 
 import inspect
 import json
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,10 +13,10 @@ from torch.optim.adamw import adamw
 
 from raymill.config import Config, Train
 from raymill.config.loading import import_class
+from raymill.engine.distributed import World
 from raymill.engine.muon import muon_step
-from raymill.ops.dtensor import local, shaped_like
-from raymill.engine.team import Team
 from raymill.errors import InputError, blame
+from raymill.ops.dtensor import local, shaped_like
 
 _EPS = 1e-8
 _NORM_ROW = 1 << 14
@@ -64,10 +65,10 @@ class Optimizer:
         train: Train,
         rates: Mapping[str, float],
         matrices: Sequence[str],
-        team: Team,
+        world: World,
         sharded: bool,
     ) -> None:
-        self._weights, self._train, self._team, self._sharded = weights, train, team, sharded
+        self._weights, self._train, self._world, self._sharded = weights, train, world, sharded
         self._groups: dict[tuple[bool, float, float], list[str]] = defaultdict(list)
         for name, weight in weights.items():
             decay = train.weight_decay if train.decay_norms or weight.ndim > 1 else 0.0
@@ -79,7 +80,9 @@ class Optimizer:
         self._first = {name: torch.zeros_like(local(weight)) for name, weight in weights.items() if not self._other}
         by_adamw = [name for (by_muon, *_), names in self._groups.items() for name in names if not by_muon]
         self._second = {name: torch.zeros_like(self._first[name]) for name in by_adamw if not self._other}
-        self._counters = dict(zip(self._first, torch.zeros(len(self._first), device=team.device).unbind(), strict=True))
+        self._counters = dict(
+            zip(self._first, torch.zeros(len(self._first), device=world.device).unbind(), strict=True)
+        )
 
     def _other_state(self) -> dict[str, dict[str, Any]]:
         known = self._other.state if self._other else {}
@@ -115,20 +118,20 @@ class Optimizer:
             group.update(values)
 
     @torch.no_grad()
-    def step(self, rate_factor: Tensor | float, divisor: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, lr_factor: Tensor | float, divisor: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
         """Applies the gradients divided by `divisor`. Returns their norm, and 1 if the step was skipped."""
         grads = {name: local(weight.grad) for name, weight in self._weights.items() if weight.grad is not None}
         squares = _squared_norm(list(grads.values()))
-        norm = (self._team.sum(squares) if self._sharded else squares).sqrt() / divisor
+        norm = (self._world.sum(squares) if self._sharded else squares).sqrt() / divisor
         skipped = (~(norm + loss).isfinite()).float()
         if self._train.clip:
             divisor = divisor * ((norm + 1e-6) / self._train.clip).clamp(min=1)
         if not self._other:
-            self._fused_step(grads, rate_factor, divisor, skipped)
+            self._fused_step(grads, lr_factor, divisor, skipped)
         elif not skipped:  # which waits for the device
             torch._foreach_div_(list(grads.values()), divisor)
             for group, (_, lr, _) in zip(self._other.param_groups, self._groups, strict=True):
-                group["lr"] = lr * rate_factor
+                group["lr"] = lr * lr_factor
             self._other.step()
         for weight in self._weights.values():
             weight.grad = None
@@ -163,3 +166,17 @@ class Optimizer:
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if isinstance(value, int | float)}
+
+
+def lr_factor(train: Train, step: int, steps: int) -> float:
+    """The share of the peak rate that a step uses. Steps count from 0, and none of them has rate 0."""
+    warmup = round(train.warmup * steps if train.warmup < 1 else train.warmup)
+    if step < warmup:
+        risen = step / warmup if train.warmup_from else (step + 1) / (warmup + 1)
+        return train.warmup_from + (1 - train.warmup_from) * risen
+    if train.schedule == "constant":
+        return 1.0
+    done = (step - warmup) / (steps - warmup)
+    left = 1 - done if train.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    floor = train.min_lr / train.lr
+    return floor + (1 - floor) * left

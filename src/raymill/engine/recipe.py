@@ -16,7 +16,7 @@ from raymill.data.files import list_files
 from raymill.data.fingerprints import sampled_fingerprint
 from raymill.data.index import Indexer
 from raymill.errors import InputError
-from raymill.ops.segments import Bounds, Grid, Layout, Segments
+from raymill.ops.segments import AttentionLayout, Bounds, Grid, Segments
 
 # A model's forward pass returns sums over its batch: `loss`, and the `count` by which it is to be divided. An optional
 # `penalty` is trained on like the loss but not reported. All others go to `Recipe.metrics` after an evaluation.
@@ -26,9 +26,9 @@ type Sums = Mapping[str, Tensor | float]
 class Batch:
     """Collated arrays. `batch[name]` is on the device; `batch.host[name]` can be read without waiting for it."""
 
-    def __init__(self, host: Arrays, device: torch.device, steady: bool = False) -> None:
+    def __init__(self, host: Arrays, device: torch.device, static_shapes: bool = False) -> None:
         self.host, self.device = host, device
-        self.steady = steady  # it comes from `Recipe.steady`
+        self.static_shapes = static_shapes  # it comes from `Recipe.steady`
         self.moved: dict[str, Tensor] = {}
         self._staged: dict[str, Tensor] = {}
 
@@ -52,8 +52,8 @@ class Batch:
             self.moved[name] = self.staged(name).to(self.device, non_blocking=True)
         return self.moved[name]
 
-    def layout(self, lengths: str = "lengths") -> Layout:
-        if not self.steady:
+    def layout(self, lengths: str = "lengths") -> AttentionLayout:
+        if not self.static_shapes:
             return Segments(self.host[lengths], self.device)
         if "bounds" in self.host:
             return Bounds(self["bounds"], len(self.host["longest"]))

@@ -14,16 +14,16 @@ from raymill.data.examples import Examples
 from raymill.data.loading import Step
 from raymill.engine import evaluation, hardware, memory
 from raymill.engine.callback import Report
-from raymill.engine.checkpoints import METRICS, STATE, Checkpoint
+from raymill.engine.checkpoint_writer import CheckpointWriter
 from raymill.engine.job import Host, Job
-from raymill.engine.learner import Learner
-from raymill.engine.metrics import MetricsLog
-from raymill.engine.progress import Progress
+from raymill.engine.optimizer import lr_factor
 from raymill.engine.recipe import Batch, Scoring
-from raymill.engine.run_folder import RunFolder
-from raymill.engine.saver import Saver
-from raymill.engine.schedule import rate_factor
+from raymill.engine.train_step import TrainStep
 from raymill.errors import Diverged, InputError, Interrupted, RaymillError, blame
+from raymill.run.checkpoints import METRICS, STATE, Checkpoint
+from raymill.run.folder import RunFolder
+from raymill.run.metrics import MetricsLog
+from raymill.run.progress import Progress
 
 MOST_SKIPPED_IN_A_ROW = 10
 
@@ -32,12 +32,12 @@ class Run:
     """`step`, `steps`, `model`, `config`, `is_main`, `log`, `say` and `stop` are meant for any callback."""
 
     def __init__(self, job: Job, host: Host) -> None:
-        self.job, self.host, self.team, self.config, self.steps = job, host, host.team, job.config, job.steps
+        self.job, self.host, self.world, self.config, self.steps = job, host, host.world, job.config, job.steps
         self.folder, self.assets = RunFolder(job.config.output), storage.local_folder(job.corpus.assets)
-        self.learner = Learner(job.recipe, self.assets, self.team)
-        self.model: nn.Module = self.learner.model
-        self.is_main, self.scoring = self.team.leads, job.recipe.scoring(self.assets)
-        self.say(self.learner.notice)
+        self.trainer = TrainStep(job.recipe, self.assets, self.world)
+        self.model: nn.Module = self.trainer.model
+        self.is_main, self.scoring = self.world.is_main, job.recipe.scoring(self.assets)
+        self.say(self.trainer.notice)
         self.progress, self._log = self._resume()
         self.micro_batch_size = self._choose_micro_batch_size()
         self.clock = self.progress.seconds  # the training time so far, the same on all workers
@@ -49,8 +49,8 @@ class Run:
         self.saved_step = self.step
         self._unread: list[tuple[dict[str, float], Tensor]] = []  # steps whose loss is still on the device
         self._rows: list[dict[str, float]] = []  # for metrics.csv
-        self._saver, self.cleanup = Saver(job, self.learner), ExitStack()
-        self.cleanup.callback(self._saver.close)
+        self._writer, self.cleanup = CheckpointWriter(job, self.trainer), ExitStack()
+        self.cleanup.callback(self._writer.close)
         self._callback_states()  # a state that cannot be saved fails now
 
     @property
@@ -88,8 +88,8 @@ class Run:
         self.cleanup.close()
 
     def train_step(self, step: Step[Batch], began: float) -> None:
-        progress, factor = self.progress, rate_factor(self.config.train, step.number, self.steps)
-        outcome, self.improved = self.learner.step(step, factor), None
+        progress, factor = self.progress, lr_factor(self.config.train, step.number, self.steps)
+        outcome, self.improved = self.trainer.step(step, factor), None
         progress.step += 1
         progress.examples += step.examples
         progress.tokens += step.tokens
@@ -124,7 +124,7 @@ class Run:
     def publish(self, *previews: str) -> None:
         """Writes the new rows to metrics.csv, and reports them."""
         self.read_losses()
-        self._saver.check()
+        self._writer.check()
         rows, self._rows = self._rows, []
         if self.is_main:
             self._log.add(rows)
@@ -134,7 +134,7 @@ class Run:
     def evaluate(self, examples: Examples, scoring: Scoring | None) -> evaluation.Evaluation:
         self.read_losses()
         try:
-            result = evaluation.evaluate(self.learner, examples, self.micro_batch_size, scoring)
+            result = evaluation.evaluate(self.trainer, examples, self.micro_batch_size, scoring)
         except InputError as error:
             raise self.leave(error) from error
         self.progress.eval_seconds += result.seconds
@@ -153,22 +153,22 @@ class Run:
             self.progress.best_step, self.progress.best_loss = self.step, self.improved
         if self.step != self.saved_step:
             state = {"progress": asdict(self.progress), "callbacks": self._callback_states()}
-            self._saver.save(state | {"optimizer": self.learner.optimizer.scalars()}, self._log.content())
+            self._writer.save(state | {"optimizer": self.trainer.optimizer.scalars()}, self._log.content())
         self.saved_step, self.save_requested = self.step, False
 
     def save_and_wait(self) -> None:
         """Leaves a complete checkpoint of this step, and metrics.csv up to it."""
         self.save()
-        self._saver.wait()
-        self.team.barrier()
+        self._writer.wait()
+        self.world.barrier()
         if self.is_main:
-            self._saver.prune(self.progress.best_step)
+            self._writer.prune(self.progress.best_step)
             self._log.write(now=True)
 
     def leave(self, problem: InputError | None) -> RaymillError:
         """Saves, and gives the error with which every worker ends: some worker's `problem`, or else an interruption."""
         self.save_and_wait()
-        if problem := next(filter(None, self.team.gather(problem)), None):
+        if problem := next(filter(None, self.world.gather(problem)), None):
             return InputError(f"{problem} (the run is saved at step {self.step})") if self.step else problem
         return Interrupted(f"stopped at step {self.step}; the same command goes on from there")
 
@@ -186,13 +186,13 @@ class Run:
         if self.is_main:
             found = self.folder.latest_checkpoint(self.say)
             self.folder.drop_checkpoints_after(found.step if found else 0)
-            self.say(found and f"resuming from step {found.step}")
-        checkpoint: Checkpoint | None = self.team.gather(found)[0]
+            self.say(f"resuming from step {found.step}" if found else None)
+        checkpoint: Checkpoint | None = self.world.gather(found)[0]
         if checkpoint is None:
             return Progress(), MetricsLog(self.folder.metrics)
         state = json.loads(checkpoint.read(STATE))
-        self.learner.optimizer.restore(state.get("optimizer"))
-        checkpoint.load_into(self.learner.state())
+        self.trainer.optimizer.restore(state.get("optimizer"))
+        checkpoint.load_into(self.trainer.state())
         for name, callback in self._named_callbacks().items():
             if name in state.get("callbacks", {}):
                 callback.load_state_dict(state["callbacks"][name])
@@ -201,10 +201,10 @@ class Run:
 
     def _choose_micro_batch_size(self) -> int:
         """An automatic choice is kept with the run: it goes by free memory, and decides dropout's masks."""
-        progress, train, team = self.progress, self.config.train, self.team
-        card = hardware.describe(team.device) if team.device.type == "cuda" else "cpu"
-        setting = repr((card, team.size, self.learner.sharded, train.gradient_checkpointing, train.micro_batch_size))
-        if team.maximum(progress.micro_batch_setting != setting)[0] or not progress.micro_batch_size:
-            progress.micro_batch_size = memory.micro_batch_size(self.learner, self.job.corpus.train)
+        progress, train, world = self.progress, self.config.train, self.world
+        card = hardware.describe(world.device) if world.device.type == "cuda" else "cpu"
+        setting = repr((card, world.size, self.trainer.sharded, train.gradient_checkpointing, train.micro_batch_size))
+        if world.maximum(progress.micro_batch_setting != setting)[0] or not progress.micro_batch_size:
+            progress.micro_batch_size = memory.micro_batch_size(self.trainer, self.job.corpus.train)
             progress.micro_batch_setting = setting
         return progress.micro_batch_size

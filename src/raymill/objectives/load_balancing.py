@@ -26,9 +26,7 @@ def switch_loss(logits: Tensor, row_of: Tensor, lengths: Tensor) -> Tensor:
     `logits` are the routers', `[layers, tokens, experts]`. A row whose tokens spread evenly adds its length.
     """
     layers, _, experts = logits.shape
-    wishes = logits.softmax(-1, torch.float32)
-    choices = torch.zeros_like(wishes).scatter_(-1, wishes.argmax(-1, keepdim=True), 1.0)
-    loads = wishes.new_zeros(layers, len(lengths), experts).index_add_(1, row_of, choices) / lengths[:, None]
-    return (loads[:, row_of] * wishes).sum() * (experts / layers)
-
-
+    probabilities = logits.softmax(-1, torch.float32)
+    choices = torch.zeros_like(probabilities).scatter_(-1, probabilities.argmax(-1, keepdim=True), 1.0)
+    loads = probabilities.new_zeros(layers, len(lengths), experts).index_add_(1, row_of, choices) / lengths[:, None]
+    return (loads[:, row_of] * probabilities).sum() * (experts / layers)

@@ -25,5 +25,3 @@ class VectorLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor, None, None]:
         vectors, targets, of_vectors, of_targets = ctx.saved_tensors
         return (vectors * (grad * of_vectors)).addcmul_(targets, grad * of_targets, value=-1), None, None
-
-

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raymill.ops.dropout import dropout as drop
-from raymill.ops.segments import Bounds, Layout, Segments
+from raymill.ops.cpu import dropout as drop
+from raymill.ops.segments import AttentionLayout, Bounds, Segments
 
 
 def attend_padded(
@@ -69,7 +69,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    segments: Layout,
+    segments: AttentionLayout,
     *,
     causal: bool,
     scale: float | None = None,

@@ -32,5 +32,3 @@ def shaped_like(rows: Tensor, weight: Any) -> Tensor:
     return type(weight).from_local(
         rows, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
     )
-
-

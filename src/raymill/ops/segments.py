@@ -104,7 +104,7 @@ class Grid:
         return buckets[0].flatten(0, 1).index_select(0, self.slots)
 
 
-type Layout = Segments | Bounds | Grid
+type AttentionLayout = Segments | Bounds | Grid
 
 
 def round_tokens(count: int) -> int:
@@ -119,14 +119,14 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def steady_bounds(lengths: np.ndarray) -> tuple[int, dict[str, np.ndarray]]:
+def static_bounds(lengths: np.ndarray) -> tuple[int, dict[str, np.ndarray]]:
     """The tokens of a steady batch, and the arrays of its `Bounds`."""
     tokens, longest = round_tokens(int(lengths.sum())), max(_TOKEN_STEP, int(lengths.max()))
     bounds = filled(np.cumsum([0, *lengths], dtype=np.int32), 1 + _power_of_two(len(lengths) + 1), tokens)
     return tokens, {"bounds": bounds, "longest": np.zeros(_power_of_two(longest), bool)}
 
 
-def steady_grid(lengths: np.ndarray, most_slots: float) -> tuple[int, dict[str, np.ndarray]] | None:
+def static_grid(lengths: np.ndarray, most_slots: float) -> tuple[int, dict[str, np.ndarray]] | None:
     """The tokens of a steady batch, and the arrays of its `Grid`. None if the lengths are too uneven for one bucket."""
     longest = int(lengths.max())
     if len(lengths) * longest > most_slots:
@@ -138,7 +138,7 @@ def steady_grid(lengths: np.ndarray, most_slots: float) -> tuple[int, dict[str, 
 
 def on_grid(lengths: np.ndarray, by_token: dict[str, np.ndarray]) -> dict[str, np.ndarray] | None:
     """A steady batch of short examples, with zeros for the filler tokens. `real` tells the others from them."""
-    if not (found := steady_grid(lengths, max(_FEW_SLOTS, 4 * int(lengths.sum())))):
+    if not (found := static_grid(lengths, max(_FEW_SLOTS, 4 * int(lengths.sum())))):
         return None
     tokens, layout = found
     real = {"real": np.arange(tokens) < lengths.sum()}

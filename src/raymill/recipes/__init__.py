@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from raymill.engine.recipe import Recipe
 
 BUILT_IN = {
-    "multipack": "raymill.recipes.multipack.recipe:Multipack",
-    "distill": "raymill.recipes.distill.recipe:Distill",
-    "lora": "raymill.recipes.lora.recipe:Lora",
-    "seq2seq": "raymill.recipes.seq2seq.recipe:Seq2Seq",
-    "gpt": "raymill.recipes.gpt.recipe:Gpt",
+    "multipack": "raymill.recipes.multipack:Multipack",
+    "distill": "raymill.recipes.distill:Distill",
+    "lora": "raymill.recipes.lora:Lora",
+    "seq2seq": "raymill.recipes.seq2seq:Seq2Seq",
+    "gpt": "raymill.recipes.gpt:Gpt",
 }
 
 

@@ -12,10 +12,10 @@ from plotly.offline import get_plotlyjs
 
 from raymill import storage
 from raymill.config.loading import flatten, read_values
-from raymill.engine.run_folder import RunFolder
 from raymill.errors import blame
 from raymill.reporting.charts import Figure, curve, figure, label, marks
-from raymill.search.folder import SweepFolder, shown
+from raymill.run.folder import RunFolder
+from raymill.sweeps.folder import SweepFolder, shown
 
 _MOST_TRIAL_CURVES, _MOST_PLOTS = 40, 6
 _SPEED_STEPS = 20

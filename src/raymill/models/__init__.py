@@ -1,0 +1,1 @@
+"""Building, saving, exporting and running each kind of model."""

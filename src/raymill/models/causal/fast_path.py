@@ -1,0 +1,116 @@
+"""What makes a transformers model quick on a flat run of examples, and which architectures allow it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from raymill.ops.attention import attend, suits_flash
+from raymill.ops.cpu import Dropout, Linear, RMSNorm, linear
+from raymill.ops.segments import AttentionLayout
+
+PACKED = "raymill_packed"
+# Tokens meet only in attention in these, and the tests compare each with transformers. All others, such as
+# recurrent and hybrid models, get each example in a forward pass of its own.
+ARCHITECTURES = (
+    *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
+    *("olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+)
+_PLAIN_NORMS = {
+    f"{name}RMSNorm" for name in ("Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3")
+}
+
+
+def allowed(architecture: Any) -> bool:
+    # These rotary embeddings depend on the longest example in the pass.
+    rope = str(getattr(architecture, "rope_parameters", ""))
+    return architecture.model_type in ARCHITECTURES and "dynamic" not in rope and "longrope" not in rope
+
+
+def takes_flash(architecture: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    size = getattr(architecture, "head_dim", None) or architecture.hidden_size // architecture.num_attention_heads
+    rate = getattr(architecture, "attn_pdrop", None) or getattr(architecture, "attention_dropout", 0.0)
+    return suits_flash(device, dtype, size, getattr(architecture, "attn_logit_softcapping", None), rate)
+
+
+def routes(architecture: Any) -> bool:
+    """Whether it is a mixture of experts, whose kernels depend on where the tokens go."""
+    return hasattr(architecture, "num_experts_per_tok")
+
+
+def logit_scale(architecture: Any) -> float:
+    """By the model's type, as other models ignore these fields if their config has them."""
+    if architecture.model_type == "granite":
+        return float(1 / architecture.logits_scaling)
+    return float(architecture.logit_scale if architecture.model_type == "cohere" else 1)
+
+
+def softcap(architecture: Any, name: str) -> float | None:
+    return getattr(architecture, name) if architecture.model_type in ("gemma2", "gemma3_text") else None
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    segments: AttentionLayout,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    query, key, value = (heads.squeeze(0).transpose(0, 1) for heads in (query, key, value))
+    options: dict[str, Any] = {"scale": scaling, "window": sliding_window, "softcap": softcap, "dropout": dropout}
+    return attend(query, key, value, segments, causal=True, **options).unsqueeze(0), None
+
+
+AttentionInterface.register(PACKED, _attention)
+
+
+class _Conv1D(Conv1D):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight.T, self.bias)
+
+
+def swap_layers(lm: nn.Module) -> None:
+    """Quicker layers with the same weights, names and results."""
+    quicker: dict[type, type] = {nn.Linear: Linear, nn.Dropout: Dropout, Conv1D: _Conv1D}
+    for parent in list(lm.modules()):
+        for name, layer in parent.named_children():
+            if type(layer) in quicker:
+                layer.__class__ = quicker[type(layer)]
+            elif type(layer) is NewGELUActivation:
+                setattr(parent, name, nn.GELU("tanh"))
+            elif type(layer).__name__ in _PLAIN_NORMS:
+                setattr(parent, name, RMSNorm(layer.weight, layer.variance_epsilon))  # type: ignore[arg-type]
+
+
+class LastBlockRows:
+    """Only labelled positions need the last block's queries and feed-forward. The others are left at zero."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.rows: Tensor | None = None
+        self._tokens = 0
+        # From the start, since a hook that came later would have a block compiled again, perhaps inside a CUDA graph.
+        for name, layer in block.named_modules():
+            if name in ("mlp", "self_attn.q_proj", "self_attn.o_proj", "attn.c_proj"):
+                layer.register_forward_pre_hook(self._select)
+                layer.register_forward_hook(self._scatter)
+
+    def _select(self, layer: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor] | None:
+        if self.rows is None:
+            return None
+        self._tokens = inputs[0].shape[1]
+        return (inputs[0].index_select(1, self.rows),)
+
+    def _scatter(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor | None:
+        if self.rows is None:
+            return None
+        return torch.index_copy(output.new_zeros(1, self._tokens, output.shape[2]), 1, self.rows, output)

@@ -1,0 +1,80 @@
+"""Speech codes to text, and how far the text is from a reference."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from rapidfuzz.distance import Levenshtein
+
+from raymill import storage
+from raymill.data.files import DataFile, find_files
+from raymill.engine.recipe import Scores
+from raymill.errors import InputError, blame, notify
+from raymill.formats import zips
+from raymill.models.causal import sampling
+from raymill.models.causal.model import CausalLM
+from raymill.sources.speech import PromptFormat, read_codes
+from raymill.sources.text import too_long
+
+GROUP = 16
+
+
+def transcribe(model: CausalLM, prompts: Sequence[np.ndarray]) -> list[tuple[str, bool]]:
+    """Each transcript as it is when made alone, and whether the model ended it."""
+    rooms = [model.context - len(prompt) + 1 if model.context else sys.maxsize for prompt in prompts]
+    # Room for any real transcript, and an end for a model that has not learnt to stop.
+    most = 2 * model.notes.get("longest_transcript", 0)
+    limits = [min(room, max(len(prompt), most)) for prompt, room in zip(prompts, rooms, strict=True)]
+    found: dict[int, list[int]] = {}
+    while waiting := [at for at in range(len(prompts)) if at not in found]:
+        # Padding would change the result of a model that cannot be packed.
+        batch = waiting if model.packed else waiting[:1]
+        # The longest prompt ends a batch at the context's end. Those that were still going are then done without it.
+        length = min(max(limits[at] for at in batch), *(rooms[at] for at in batch))
+        for at, row in zip(
+            batch, sampling.complete(model, [prompts[at].tolist() for at in batch], length), strict=True
+        ):
+            if row[-1] in model.end_tokens or len(row) >= limits[at]:
+                found[at] = row[: limits[at]]
+    rows = [row for _, row in sorted(found.items())]
+    texts = model.encoder.backend.decode_batch(rows)
+    return [(text.strip(), row[-1] in model.end_tokens) for text, row in zip(texts, rows, strict=True)]
+
+
+def score(model: CausalLM, examples: list[np.ndarray]) -> Scores:
+    """Edits between the model's transcripts and the labels. Case and punctuation count; runs of spaces do not."""
+    results = [text for text, _ in transcribe(model, [~example[example < 0] for example in examples])]
+    references = model.encoder.backend.decode_batch([example[example >= 0].tolist() for example in examples])
+    sums: Counter[str] = Counter()
+    for result, reference in zip(results, references, strict=True):
+        heard, said = result.split(), reference.split()
+        sums.update(word_errors=Levenshtein.distance(heard, said), words=len(said), characters=len(" ".join(said)))
+        sums.update(character_errors=Levenshtein.distance(" ".join(heard), " ".join(said)))
+    return Scores(
+        dict(sums), [{"reference": said, "transcript": heard} for said, heard in zip(references, results, strict=True)]
+    )
+
+
+def _prompt(file: DataFile, prompt_format: PromptFormat, context: int | None) -> np.ndarray:
+    with blame(file.location):
+        if file.size > zips.MAX_ENTRY_BYTES:
+            raise InputError(f"has {file.size:,} bytes, and a code file may have {zips.MAX_ENTRY_BYTES:,}")
+        prompt = prompt_format.prompt(read_codes(storage.read_bytes(file.location), prompt_format.vocab))
+        if context and len(prompt) >= context:
+            raise InputError(too_long(len(prompt), context))
+        return prompt
+
+
+def transcribe_files(model: CausalLM, inputs: Sequence[str]) -> Iterator[str]:
+    if not inputs:
+        raise InputError("name the code files (.pt) to transcribe")
+    prompt_format = PromptFormat(**model.notes["speech"])
+    files = [file for path in inputs for file in find_files(storage.resolve(path), (".pt", ".pth"))]
+    prompts = [_prompt(file, prompt_format, model.context) for file in files]
+    for at in range(0, len(files), GROUP):
+        transcripts = transcribe(model, prompts[at : at + GROUP])
+        for file, (transcript, ended) in zip(files[at:], transcripts, strict=False):
+            if not ended:
+                notify(f"{file.location}: the transcript is cut off: the model had not ended it within its limit")
+            yield f"{file.name}\t{' '.join(transcript.split())}" if len(files) > 1 else transcript

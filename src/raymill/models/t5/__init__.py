@@ -1,0 +1,1 @@
+"""T5, from frames of features to tokens."""

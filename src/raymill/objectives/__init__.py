@@ -1,0 +1,1 @@
+"""Hidden states to summed losses."""

@@ -1,0 +1,1 @@
+"""A teacher's vectors for a corpus."""

@@ -1,0 +1,75 @@
+"""From a file with a text on each line to rows of the teacher's ids."""
+
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import batched
+
+import pyarrow as pa
+import tokenizers
+
+from raymill import storage
+from raymill.errors import InputError
+from raymill.prepare.distill.wordpiece import CONTINUATION, WordPiece
+
+MAX_LINE = 1 << 22  # characters
+_LINES_AT_ONCE = 8192
+_SENTENCE_ENDS = frozenset(".!?…。")
+_SCHEMA = pa.schema({"text": pa.large_string(), "ids": pa.large_list(pa.int32())})
+
+
+@dataclass(frozen=True)
+class Rows:
+    table: pa.Table  # `text`, and `ids` from [CLS] to [SEP]
+    split_texts: int
+    empty_texts: int  # lines of which the normalisation leaves no token
+
+
+def _lines(location: str) -> Iterator[str]:
+    with storage.open_input(location) as raw:
+        file = io.TextIOWrapper(io.BufferedReader(raw, 1 << 20), "utf-8", "surrogateescape")
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+            if len(line) > MAX_LINE:
+                raise InputError(f"{location}: line {number}: a line may have {MAX_LINE:,} characters")
+            # Bytes that are not UTF-8 have become surrogates, which do not encode. UTF-16 has zero bytes.
+            if "\0" in line or not (line.isascii() or line.encode(errors="ignore").decode() == line):
+                raise InputError(f"{location}: line {number}: not UTF-8 text; save the file as UTF-8")
+            # Files joined with `cat` have a BOM in the middle too.
+            if text := line.removeprefix("\ufeff").strip():
+                yield text
+
+
+def cuts(tokens: Sequence[str], room: int) -> list[int]:
+    """Where pieces of at most `room` tokens begin: after a sentence in a piece's second half, else at a word."""
+    starts = [0]
+    while (last := starts[-1] + room) < len(tokens):
+        words = [at for at in range(last, starts[-1], -1) if not tokens[at].startswith(CONTINUATION)]
+        sentences = [at for at in words if at > last - room // 2 and tokens[at - 1] in _SENTENCE_ENDS]
+        starts.append((sentences or words or [last])[0])
+    return starts
+
+
+def _pieces(text: str, tokenizer: tokenizers.Tokenizer, room: int) -> Iterator[tuple[str, list[int]]]:
+    encoding = tokenizer.encode(text)
+    ids, offsets, starts = encoding.ids, encoding.offsets, cuts(encoding.tokens, room)
+    places = [0, *(offsets[start][0] for start in starts[1:]), len(text)]
+    for number, (start, stop) in enumerate(zip(starts, [*starts[1:], len(ids)], strict=True)):
+        yield text[places[number] : places[number + 1]].strip(), ids[start:stop]
+
+
+def read(location: str, wordpiece: WordPiece, max_tokens: int) -> Rows:
+    tokenizer, room, (*_, first, last) = wordpiece.tokenizer(), max_tokens - 2, wordpiece.special
+    lines, tables, split_texts, empty_texts = _lines(location), [], 0, 0
+    for texts in batched(lines, _LINES_AT_ONCE):
+        rows: list[tuple[str, list[int]]] = []
+        for text, encoding in zip(texts, tokenizer.encode_batch_fast(texts), strict=True):
+            if len(encoding) > room:
+                rows += _pieces(text, tokenizer, room)
+            elif len(encoding):
+                rows.append((text, encoding.ids))
+            split_texts += len(encoding) > room
+            empty_texts += not len(encoding)
+        tables.append(pa.table([[text for text, _ in rows], [[first, *ids, last] for _, ids in rows]], schema=_SCHEMA))
+    if not any(map(len, tables)):
+        raise InputError(f"{location} holds no text")
+    return Rows(pa.concat_tables(tables), split_texts, empty_texts)

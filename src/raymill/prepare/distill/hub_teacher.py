@@ -1,0 +1,43 @@
+"""A teacher that transformers runs."""
+
+import numpy as np
+import torch
+import transformers
+from torch import nn
+
+from raymill.engine import hardware
+from raymill.errors import InputError, blame
+from raymill.models.causal.spec import loading, readable
+from raymill.ops.cpu import Linear
+from raymill.prepare.distill.teacher import Teacher, TeacherFiles
+
+
+class TransformersTeacher(Teacher):
+    def __init__(self, source: TeacherFiles, device: str) -> None:
+        with blame("--device"):
+            self._device = hardware.local_device(device)
+        self.name, self.on_gpu = source.name, self._device.type == "cuda"
+        with loading("--teacher", source.name):
+            folder = readable(source.name)
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            layers, wanted = config.num_hidden_layers, -1 if source.layer is None else source.layer
+            if not -layers - 1 <= wanted <= layers:
+                raise InputError(f"--layer: {source.name} has the layers 0 (the embeddings) to {layers}, not {wanted}")
+            self._layer = wanted % (layers + 1)
+            # One more than is read, since some models put a norm after whichever layer is their last.
+            config.num_hidden_layers = min(layers, self._layer + 1)
+            model, found = transformers.AutoModel.from_pretrained(
+                folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+        if missing := sorted(name for name in found["missing_keys"] if not name.startswith("pooler.")):
+            raise InputError(f"--teacher: {source.name} has no weights for {missing[0]}")
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = Linear
+        self._model, self.width = model.to(self._device).eval(), config.hidden_size
+
+    @torch.inference_mode()
+    def vectors(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        given, seen = (torch.from_numpy(array).to(self._device) for array in (ids, mask))
+        states = self._model(input_ids=given, attention_mask=seen, output_hidden_states=True).hidden_states
+        return np.asarray(states[self._layer].cpu())

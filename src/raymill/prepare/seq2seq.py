@@ -1,0 +1,215 @@
+"""`raymill prepare seq2seq`: pairs of audio and MIDI files to TFRecord shards, one for each recording."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from raymill import storage
+from raymill.config.seq2seq import MAX_FRAMES
+from raymill.data import files as data_files
+from raymill.data.files import DataFile
+from raymill.data.fingerprints import digest, fingerprint
+from raymill.data.index import PARALLEL_FROM_BYTES, map_in_processes
+from raymill.errors import BadRecords, InputError, blame, needs_extra, notify
+from raymill.formats import tfexample, tfrecord
+from raymill.formats.tfrecord import has_record_name
+from raymill.formats.tfrecord_index import locate_records
+from raymill.prepare.progress import follow
+from raymill.sources.frames import audio, inventory, midi, notes
+from raymill.sources.frames.layout import DESCRIPTION, SEGMENTS, SOURCE, FrameLayout
+from raymill.sources.frames.segments import DEFAULT_FRAMES
+from raymill.storage import Location
+
+_DRUM_NOTES = "drum_notes"
+
+
+@dataclass(frozen=True)
+class Recording:
+    name: str
+    sound: DataFile
+    score: DataFile
+
+
+@dataclass(frozen=True)
+class Outcome:
+    segments: int = 0
+    reused: bool = False
+    drum_notes: int = 0
+    problem: str | None = None
+
+
+def examples(
+    name: str, samples: np.ndarray, onsets: np.ndarray, layout: FrameLayout, **more: tfexample.Value
+) -> Iterator[bytes]:
+    """A record for each segment, the silent ones too."""
+    onsets = onsets[np.argsort(onsets[:, 0], kind="stable")]
+    count = max(audio.count_segments(samples, layout.frames), onsets[:, 0].max(initial=0) // layout.frames + 1)
+    parts = np.split(onsets, np.searchsorted(onsets[:, 0], np.arange(1, count) * layout.frames))
+    shared: dict[str, tfexample.Value] = {DESCRIPTION: layout.as_json(), SEGMENTS: np.array([count]), **more}
+    frames = (segment for block in audio.segments(samples, layout, count) for segment in block)
+    for number, (segment, part) in enumerate(zip(frames, parts, strict=True)):
+        labels = notes.to_tokens(part - (number * layout.frames, 0))
+        own = {"inputs_embeds": segment.astype("<f4").tobytes(), "labels": labels, "recording": name}
+        yield tfexample.encode(shared | own)
+
+
+def _finished(shard: str, source: str) -> Outcome | None:
+    """What a shard holds, if it was made from this source and all of it is there and undamaged."""
+    with suppress(InputError, StopIteration, LookupError), closing(tfrecord.read_records(shard)) as records:
+        first = tfexample.decode(next(records))
+        if first[SOURCE][0] == source.encode() and first[SEGMENTS][0] == (count := 1 + sum(1 for _ in records)):
+            return Outcome(count, reused=True, drum_notes=int(first[_DRUM_NOTES][0]))
+    return None
+
+
+def is_foreign(shard: str) -> bool:
+    """Whether a file begins with a sound record that `prepare` did not write."""
+    with suppress(InputError, StopIteration), closing(tfrecord.read_records(shard)) as records:
+        content = next(records)
+        with suppress(InputError):
+            return DESCRIPTION not in tfexample.decode(content)
+        return True
+    return False
+
+
+def _write(recording: Recording, layout: FrameLayout, shard: str) -> Outcome:
+    source = digest((fingerprint([recording.sound, recording.score]), layout.as_json()))
+    if outcome := _finished(shard, source):
+        return outcome
+    (onsets, drums), samples = midi.read_onsets(recording.score.location), audio.read_sound(recording.sound.location)
+    last, seconds = onsets[:, 0].max(initial=0) / audio.FRAME_RATE, len(samples) / audio.RATE
+    if last > seconds + notes.TOLERANCE / audio.FRAME_RATE:
+        raise InputError(
+            f"{recording.score.location}: has a note at {last:.2f} s, and {recording.sound.name} has {seconds:.2f} s"
+        )
+    origin: dict[str, tfexample.Value] = {SOURCE: source, _DRUM_NOTES: np.array([drums])}
+    with storage.open_output(shard) as file:
+        tfrecord.write_records(file, examples(recording.name, samples, onsets, layout, **origin))
+    return Outcome(len(locate_records(shard)[1]), drum_notes=drums)
+
+
+def write_shard(recording: Recording, layout: FrameLayout, shard: str) -> Outcome:
+    """A bad recording does not stop the others."""
+    try:
+        return _write(recording, layout, shard)
+    except InputError as error:
+        return Outcome(problem=str(error))
+
+
+_DEFAULT_BINS = {"log_mel": 512, "log_cqt": 264}
+
+
+def _stem(name: str) -> str:
+    """Without extension, and without regard to case or to how the file system spells an accent."""
+    return unicodedata.normalize("NFC", name.rpartition(".")[0]).casefold()
+
+
+def _find(option: str, location: str, suffixes: tuple[str, ...]) -> list[DataFile]:
+    with blame(option, PermissionError):
+        return data_files.find_files(location, suffixes)
+
+
+def _beside(sounds: Sequence[DataFile]) -> list[DataFile]:
+    """The MIDI files of the recordings that a file's name or a glob has chosen."""
+    start = len(sounds[0].location) - len(sounds[0].name)
+    wanted = {_stem(sound.location) for sound in sounds}
+    near = [
+        DataFile(file.location, file.size, file.modified_ns, file.location[start:])
+        for folder in sorted({storage.parent(sound.location) for sound in sounds})
+        for file in storage.list_files(folder, recursive=False)
+        if _stem(file.location) in wanted
+    ]
+    return data_files.with_suffix(near, midi.SUFFIXES)
+
+
+def _by_name(files: Sequence[DataFile]) -> dict[str, DataFile]:
+    named: dict[str, list[DataFile]] = defaultdict(list)
+    for file in files:
+        named[_stem(file.name)].append(file)
+    for first, *others in named.values():
+        if others:
+            raise InputError(f"{first.location} and {others[0].location} are the same recording; keep one")
+    return {name: first for name, (first,) in named.items()}
+
+
+def _pairs(sounds_at: str, scores_at: str | None) -> tuple[list[Recording], list[str]]:
+    """And what is wrong with the files that have no partner."""
+    found = _find("--audio", sounds_at, audio.SUFFIXES)
+    sounds = _by_name(found)
+    if scores_at or storage.is_folder(sounds_at):
+        scores = _by_name(_find("--midi" if scores_at else "--audio", scores_at or sounds_at, midi.SUFFIXES))
+    else:
+        scores = _by_name(_beside(found))
+    lonely = [f"{file.location}: has no MIDI file of its name" for name, file in sounds.items() if name not in scores]
+    lonely += [f"{file.location}: has no audio file of its name" for name, file in scores.items() if name not in sounds]
+    paired = {name: sound for name, sound in sounds.items() if name in scores}
+    return [Recording(sound.name.rpartition(".")[0], sound, scores[name]) for name, sound in paired.items()], lonely
+
+
+def _refusal(problems: list[str]) -> InputError:
+    for problem in problems[1:]:
+        notify(f"bad: {problem}")
+    return InputError(f"{BadRecords(problems)}; --skip-bad leaves such files out")
+
+
+def _layout(features: str, frames: int, bins: int | None) -> FrameLayout:
+    if features not in _DEFAULT_BINS:
+        raise InputError(f"--features: choose {' or '.join(_DEFAULT_BINS)}, not {features!r}")
+    if not 1 <= frames <= MAX_FRAMES:
+        raise InputError(f"--frames: should be 1 to {MAX_FRAMES:,}, not {frames}")
+    layout = FrameLayout(frames, _DEFAULT_BINS[features] if bins is None else bins, features)  # type: ignore[arg-type]
+    with blame("--bins"):
+        audio.check_layout(layout)
+    return layout
+
+
+def prepare_seq2seq(
+    audio: Location,
+    output: Location,
+    midi: Location | None = None,
+    *,
+    features: str = "log_mel",
+    frames: int = DEFAULT_FRAMES,
+    bins: int | None = None,
+    skip_bad: bool = False,
+) -> dict[str, int]:
+    """Writes the shards that are missing or out of date, and returns counts of what the folder then holds."""
+    with needs_extra("audio"):
+        import mido  # noqa: F401
+        import soundfile  # noqa: F401
+    layout, folder = _layout(features, frames, bins), storage.resolve(output)
+    recordings, problems = _pairs(storage.resolve(audio), None if midi is None else storage.resolve(midi))
+    if problems and not (skip_bad and recordings):
+        raise _refusal(problems)
+    targets = [storage.join(folder, f"{recording.name}.tfrecord") for recording in recordings]
+    if storage.exists(folder) and not storage.is_folder(folder):
+        raise InputError(f"--output: {folder} is a file")
+    existing = data_files.list_files(folder) if storage.exists(folder) else []
+    present = {file.location for file in existing if has_record_name(file.name)}
+    if strays := present - set(targets):
+        raise InputError(f"--output: {min(strays)} is from none of these recordings, and would be trained on with them")
+    if foreign := next(filter(is_foreign, sorted(present)), None):
+        raise InputError(f"--output: {foreign} is in the way, and raymill did not write it; choose another folder")
+    inventory.write_lists(folder, targets, finished=False)
+    calls = [partial(write_shard, item, layout, target) for item, target in zip(recordings, targets, strict=True)]
+    parallel = len(calls) > 1 and sum(recording.sound.size for recording in recordings) >= PARALLEL_FROM_BYTES
+    results = map_in_processes(calls) if parallel else (call() for call in calls)
+    outcomes = list(follow(results, lambda _: 1, 0, len(calls), "recordings"))
+    problems += [outcome.problem for outcome in outcomes if outcome.problem]
+    made = [target for target, outcome in zip(targets, outcomes, strict=True) if not outcome.problem]
+    if problems and not (skip_bad and made):
+        raise _refusal(problems)
+    if stale := present - set(made):
+        raise InputError(f"--output: {min(stale)} was made from files that are bad now; mend them, or remove it")
+    for problem in problems:
+        notify(f"left out: {problem}")
+    inventory.write_lists(folder, made, finished=True)
+    totals = {
+        name: sum(getattr(outcome, name) for outcome in outcomes) for name in ("segments", "reused", "drum_notes")
+    }
+    return {"recordings": len(made), **totals} | ({"left_out": len(problems)} if problems else {})

@@ -1,0 +1,248 @@
+"""What multipack, lora and gpt have in common."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, override
+
+import numpy as np
+import torch
+from torch import nn
+
+from raymill import storage
+from raymill.config import causal as settings
+from raymill.data.examples import Arrays, Corpus, Examples
+from raymill.data.files import list_files, with_suffix
+from raymill.data.fingerprints import model_fingerprint, pinned_model, sampled_fingerprint
+from raymill.data.index import Indexer
+from raymill.engine.hardware import DTYPES
+from raymill.engine.recipe import Goal, Recipe, Scores, Scoring
+from raymill.errors import InputError, blame
+from raymill.models.causal import composing, prompts, sampling, transcription, verification, vocabulary, weights
+from raymill.models.causal.model import CausalLM
+from raymill.models.causal.spec import ADAPTER, NOTES, ModelSpec, base_of, is_location, read_notes
+from raymill.recipes.token_data import TokenData
+from raymill.run.folder import RunFolder
+from raymill.sources import discovery
+from raymill.sources.encoding import load_encoder
+from raymill.sources.tokens import token_ids
+
+_LEAST_ADDED_RATE, _PREVIEW_TOKENS = 1e-3, 48
+_TRIED_WHOLE = 200_000_000  # parameters up to which the weights too are written before the first step
+_NO_EFFECT_ON_LOGITS = re.compile(r".*(dropout|drop|_aux_loss_coef|_token_id)|use_cache|output_router_logits")
+_CHOOSING_KEYS = ("data.text_column", "data.path_column", "data.transcript_column", "data.locales", "data.genres")
+_TOKENIZER_KEYS = ("model.name", "model.init_from", "data.merges", "data.tokenizer", "data.extend_tokenizer")
+
+
+def _refuse_overrides(overrides: Mapping[str, Any], changed: ModelSpec, original: ModelSpec) -> None:
+    ours, theirs = (spec.architecture.get_text_config() for spec in (changed, original))
+    for name in overrides:
+        field = "rope_parameters" if name == "rope_theta" else name
+        if getattr(ours, field, None) != getattr(theirs, field, None) and not _NO_EFFECT_ON_LOGITS.fullmatch(name):
+            raise InputError(
+                f"model.overrides.{name}: peft would load the adapter on the base model without it. "
+                "Set it in the config.json of a copy of the base model, or set model.lora to null"
+            )
+
+
+class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
+    goals: ClassVar[Mapping[str, Goal]] = {
+        "val_loss": Goal("min", _TOKENIZER_KEYS),
+        "val_accuracy": Goal("max", _TOKENIZER_KEYS),
+        **dict.fromkeys(("val_bits_per_byte", "val_wer", "val_cer"), Goal("min")),
+    }
+    prefers: ClassVar[discovery.Kind] = "records"
+    """How files are read that could be of two kinds."""
+    validation_keys = (*Recipe.validation_keys, *_CHOOSING_KEYS)
+
+    @property
+    def _key(self) -> str:
+        return "model.init_from" if self.start else "model.name"
+
+    @property
+    def _weights(self) -> str | None:
+        """Where the first weights are, unless they are random."""
+        model = self.config.model
+        if self.start or not isinstance(model, settings.Pretrained):
+            return self.start
+        return None if model.from_scratch or model.name.startswith("arch:") else model.name
+
+    def open_spec(self, indexer: Indexer) -> ModelSpec:
+        model = self.config.model
+        if adapter := self._adapter():
+            self._base(read_notes(adapter).get("base"))
+        spec = ModelSpec.open(self._key, self.start or getattr(model, "name", ""), model.overrides)
+        if not spec.notes.get("chat"):  # this run's data may make it a chat model
+            spec.notes.pop("chat", None)
+        spec = spec if self._weights else replace(spec, notes={}, processors={})
+        # gpt has a balancing loss of its own.
+        spec.notes["balanced"] = indexer.version > 1 and isinstance(model, settings.Pretrained)
+        return spec
+
+    def _adapter(self) -> Path | None:
+        has_one = self.start and storage.exists(storage.join(self.start, ADAPTER))
+        return storage.local_folder(self.start) if self.start and has_one else None
+
+    def _base(self, pin: str | None = None) -> str | None:
+        """Where the whole weights are that the model starts from, or that its adapter adapts."""
+        base = base_of(adapter) if (adapter := self._adapter()) else self._weights
+        with blame("it would start from another model"):
+            return pinned_model(base, pin) if base and pin else base
+
+    def spec_for(self, indexer: Indexer, found: discovery.Found) -> ModelSpec:
+        """With its first weights pinned: by what a run that has begun has stored, or else as they are now."""
+        spec, base = self.open_spec(indexer), self._base()
+        if indexer.version == 1:
+            return spec
+        if getattr(self.config.model, "lora", None) and self.config.model.overrides:
+            _refuse_overrides(self.config.model.overrides, spec, ModelSpec.open(self._key, self._weights or "", {}))
+        if base and is_location(base):
+            stored = storage.join(RunFolder(self.config.output).assets, NOTES)
+            pin = spec.notes.get("base") or (storage.exists(stored) and storage.read_json(stored).get("base"))
+            spec.notes["base"] = pin or model_fingerprint(base)
+        return spec
+
+    @override
+    def index(self, indexer: Indexer) -> Corpus:
+        data = TokenData(indexer, self.config.data, self.prefers)
+        return data.corpus(found := data.choose(), self.spec_for(indexer, found))
+
+    @override
+    def validation(self, indexer: Indexer, location: str) -> Examples:
+        return TokenData(indexer, self.config.data, self.prefers).validation(location, self.open_spec(indexer))
+
+    @override
+    def build(self, assets: Path, frozen: torch.dtype) -> CausalLM:
+        lora, adapter = getattr(self.config.model, "lora", None), self._adapter()
+        base = self._base(read_notes(assets).get("base"))
+        lm = weights.load(assets, self._key, base, frozen if lora else torch.float32)
+        if adapter or lora:
+            from raymill.models.causal import adapters  # peft takes seconds to import
+
+            adapters.restore(lm, adapter, lora) if adapter else adapters.add(lm, lora)  # type: ignore[arg-type]
+        model = self.wrap(lm, assets, base if lora else None)
+        model.original = base
+        if (first := model.notes.get("added_from")) is not None:
+            vocabulary.split(lm, first)
+        return model
+
+    @override
+    def origin(self, assets: str) -> object:
+        # By content, so that neither a newer library nor an edited model card strands a run.
+        tokenizer, notes = (storage.read_json(storage.join(assets, name)) for name in ("tokenizer.json", NOTES))
+        template = storage.join(assets, "chat_template.jinja")
+        tokens = tokenizer["model"]["vocab"], [token["content"] for token in tokenizer["added_tokens"]]
+        base = self._weights if getattr(self.config.model, "lora", None) else None
+        if pin := notes.get("base"):
+            self._base(pin)
+            base = self.start if self._adapter() else None
+        frozen = with_suffix(list_files(base), (".safetensors", ".bin")) if base and is_location(base) else []
+        known = tokens, storage.exists(template) and storage.read_bytes(template), sampled_fingerprint(frozen)
+        return (*known, pin) if pin else known
+
+    @override
+    def verify(self, model: CausalLM) -> str | None:
+        return verification.verify(model, self._key)
+
+    def wrap(self, lm: Any, assets: Path, base: str | None) -> CausalLM:
+        return CausalLM(lm, assets, base)
+
+    @override
+    def blocks(self, model: CausalLM) -> list[nn.Module]:
+        return model.blocks
+
+    @override
+    def steady(self, model: CausalLM, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
+        return model.steady(arrays, device, dtype)
+
+    @override
+    def rates(self, model: CausalLM) -> dict[nn.Parameter, float]:
+        train = self.config.train
+        rate = getattr(train, "added_lr", None) or (max(train.lr, _LEAST_ADDED_RATE) if self._weights else train.lr)
+        return {layer.added: rate for layer in vocabulary.layers(model.lm) if hasattr(layer, "added")}
+
+    @override
+    def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
+        per_byte = {"bits_per_byte": sums["loss"] / math.log(2) / sums["bytes"]} if sums.get("bytes") else {}
+        edits = (
+            {"wer": ("word_errors", "words"), "cer": ("character_errors", "characters")} if sums.get("words") else {}
+        )
+        return {
+            "accuracy": sums["right"] / sums["count"],
+            **per_byte,
+            **{n: sums[a] / sums[b] for n, (a, b) in edits.items()},
+        }
+
+    @override
+    def show(self, assets: Path, example: np.ndarray) -> str:
+        decode = partial(load_encoder(str(assets)).backend.decode, skip_special_tokens=False)
+        learnt = (example >= 0) & (np.arange(len(example)) > 0)  # nothing predicts the first token
+        starts = np.flatnonzero(np.diff(learnt, prepend=True))
+        runs = [decode(run.tolist()) for run in np.split(token_ids(example), starts[1:])]
+        return "".join(f"⟦{text}⟧" if number % 2 else text for number, text in enumerate(runs))
+
+    def _whole_dtype(self, model: CausalLM) -> torch.dtype:
+        asked = "fp32" if self.keeps_precision else self.config.export.dtype
+        base = getattr(torch, model.notes.get("dtype", "float32"))
+        return DTYPES[asked] if asked != "auto" else base if base in DTYPES.values() else torch.float32
+
+    @override
+    def saved_dtype(self, model: CausalLM) -> torch.dtype:
+        return torch.float32 if model.base else self._whole_dtype(model)
+
+    @override
+    def save(self, model: CausalLM, folder: Path) -> None:
+        if model.base:
+            from raymill.models.causal import adapters
+
+            adapters.save(model, folder)
+        else:
+            weights.save(model, folder, self._whole_dtype(model))
+
+    @override
+    def try_saving(self, model: CausalLM, assets: Path, folder: Path) -> None:
+        sharded = self.config.scale.strategy == "fsdp" and self.config.scale.workers > 1
+        if sharded or (not model.base and sum(map(torch.numel, model.parameters())) > _TRIED_WHOLE):
+            weights.save_settings(model, folder)
+        else:
+            self.save(model, folder)
+
+    @override
+    def export(self, model: CausalLM, folder: Path) -> None:
+        if model.base:
+            from raymill.models.causal import adapters
+
+            adapters.merge(model.lm)
+        weights.save(model, folder, self._whole_dtype(model))
+
+    @override
+    def scoring(self, assets: Path) -> Scoring | None:
+        is_speech = "speech" in read_notes(assets)
+        return Scoring(self.config.generate.max_examples, transcription.GROUP) if is_speech else None
+
+    @override
+    def score(self, model: CausalLM, examples: list[np.ndarray]) -> Scores:
+        return transcription.score(model, examples)
+
+    @override
+    def preview(self, model: CausalLM) -> str | None:
+        keys = self.config.generate
+        if model.notes.get("songs"):
+            short = keys.model_copy(update={"length": min(keys.length, _PREVIEW_TOKENS)})
+            return " ".join(composing.compose(model, keys.prompt.split(), short))
+        shows_text = self.prefers == "stream" and "speech" not in model.notes
+        return sampling.continue_text(model, keys.prompt, keys) if shows_text else None
+
+    @override
+    def generate(self, model: CausalLM, inputs: Sequence[str], output: str | None) -> Iterator[str]:
+        keys = self.config.generate
+        if model.notes.get("songs") or keys.ban:
+            return composing.compose_songs(model, inputs, output, keys)
+        if output:
+            raise InputError("--output: this model's result is printed")
+        if "speech" in model.notes:
+            return transcription.transcribe_files(model, inputs)
+        return (sampling.continue_text(model, prompt, keys) for prompt in prompts.read(inputs) or [keys.prompt])

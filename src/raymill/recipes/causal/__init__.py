@@ -1,1 +1,0 @@
-"""The causal language model that multipack, lora and gpt share."""

@@ -1,0 +1,172 @@
+"""The distill recipe."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, cast, override
+
+import numpy as np
+import torch
+
+from raymill import storage
+from raymill.config.distill import Config
+from raymill.data import splits
+from raymill.data.examples import Arrays, Corpus, Examples, split
+from raymill.data.index import Indexer
+from raymill.engine.recipe import Batch, Goal, Recipe, Scores, Scoring
+from raymill.errors import InputError, blame
+from raymill.models.student import export, weights
+from raymill.models.student.model import Shape, Student
+from raymill.ops.segments import on_grid
+from raymill.sources.teacher_vectors.dataset import Found, find, index_texts
+from raymill.sources.teacher_vectors.examples import Text, Texts, collate
+from raymill.sources.teacher_vectors.token_map import MAP, SPECIAL, TokenMap
+
+_SHOWN = 8
+
+
+class Distill(Recipe[Config, Student]):
+    schema = Config
+    goals: ClassVar[Mapping[str, Goal]] = {
+        "val_loss": Goal("min", ("train.cosine_weight",)),
+        "val_cosine": Goal("max"),
+        "val_mse": Goal("min"),
+    }
+
+    @override
+    def index(self, indexer: Indexer) -> Corpus:
+        data, model = self.config.data, self.config.model
+        sets: dict[str, Found] = {}
+        files, val_files = splits.choose(indexer, data, partial(_find, indexer, sets))
+        found = sets["data.path"].only(files)
+        held_out = sets.get("data.val_path", sets["data.path"]).only(val_files) if val_files or data.val_path else None
+        texts, token_map = index_texts(indexer, found), found.token_map
+        train: Examples = texts
+        val: Examples | None
+        if held_out:
+            val = _matching(indexer, held_out, token_map, texts.width)
+        else:  # by content, so that a repeated text is not on both sides
+            train, val = split(texts, data.val_fraction, texts.ids.crc)
+        positions = max(model.positions, *(int(part.lengths.max()) for part in (train, val) if part))
+        shape = Shape(
+            token_map.size, positions, model.hidden, model.heads, model.feed_forward, model.layers, texts.width
+        )
+        if shape.parameters > export.MAX_PARAMETERS:
+            raise InputError(f"model: has {shape.parameters:,} weights; one ONNX file holds {export.MAX_PARAMETERS:,}")
+        trained = cast(Texts, train.sample(data.max_train_examples))
+        counts = trained.token_counts(token_map)
+        unseen = (np.flatnonzero(counts[len(SPECIAL) :] == 0) + len(SPECIAL)).tolist()
+        longest = int(trained.lengths.max())
+        if self.start:
+            with blame("model.init_from"):
+                saved = weights.read(self.start)
+                shape, unseen = _continued(indexer, saved, shape, token_map), []
+                longest = max(longest, saved.longest or saved.shape(shape.heads).positions)
+        shape = replace(shape, longest=longest)
+        if longest < shape.positions:
+            indexer.notices.append(
+                f"the longest training text has {longest:,} tokens; the ONNX files will take no more"
+            )
+        assets = indexer.share(lambda folder: weights.write_assets(folder, shape, token_map, unseen))
+        return Corpus(trained.with_unknowns(counts, data.unk_rate), val, assets)
+
+    @override
+    def validation(self, indexer: Indexer, location: str) -> Examples:
+        shape, token_map, _ = weights.read_assets(str(self.start))
+        sets: dict[str, Found] = {}
+        files = splits.validation_files(indexer, partial(_find, indexer, sets), "--data", location)
+        texts = _matching(indexer, sets["--data"].only(files), token_map, shape.width)
+        if (longest := texts.lengths.max()) > shape.positions:
+            raise InputError(
+                f"--data: {location} has a row of {longest:,} tokens; the student takes {shape.positions:,}"
+            )
+        return texts
+
+    @override
+    def build(self, assets: Path, frozen: torch.dtype) -> Student:
+        shape, token_map, unseen = weights.read_assets(str(assets))
+        model = Student(shape, token_map, self.config.model.dropout, self.config.train.cosine_weight)
+        model.read_as_unknown(unseen)
+        if self.start and torch.get_default_device().type != "meta":
+            weights.read(self.start).load_into(model)
+        return model
+
+    @override
+    def steady(self, model: Student, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
+        return on_grid(arrays["lengths"], {name: arrays[name] for name in ("ids", "positions", "targets")})
+
+    @override
+    def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
+        return {"cosine": sums["cosine"] / sums["count"], "mse": sums["error"] / sums["count"]}
+
+    @override
+    def scoring(self, assets: Path) -> Scoring:
+        return Scoring(_SHOWN, _SHOWN)
+
+    @override
+    def score(self, model: Student, examples: list[Text]) -> Scores:
+        sums = [model(Batch(collate([text]), model.rows.device)) for text in examples]
+        texts = [model.token_map.spell(text.ids) for text in examples]
+        cosines = [round(float(own["cosine"] / own["count"]), 4) for own in sums]
+        return Scores({}, [{"text": text, "cosine": cosine} for text, cosine in zip(texts, cosines, strict=True)])
+
+    @override
+    def show(self, assets: Path, example: Text) -> str:
+        text, (tokens, width) = TokenMap.read(str(assets)).spell(example.ids), example.targets.shape
+        return f"{text} ⟦{tokens} vectors of {width} {example.targets.dtype} values⟧"
+
+    @override
+    def save(self, model: Student, folder: Path) -> dict[str, Any]:
+        weights.save(model, folder)
+        facts = {
+            "vocab_size": model.shape.vocab,
+            "onnx_max_tokens": model.shape.accepted,
+            "safetensors_bytes": (folder / weights.WEIGHTS).stat().st_size,
+        }
+        return facts | export.write(model, folder, self.config.export.batched)
+
+    @override
+    def export(self, model: Student, folder: Path) -> None:
+        export.write(model, folder, self.config.export.batched)
+
+    @classmethod
+    @override
+    def demo(cls, folder: Path) -> dict[str, Any]:
+        from raymill.demos import distill as demo
+
+        return demo.write(folder)
+
+
+def _find(indexer: Indexer, sets: dict[str, Found], key: str, location: str) -> tuple[splits.Files, splits.Files]:
+    sets[key] = find(indexer, key, location)
+    files = [file for file, _ in sets[key].files]
+    return splits.by_name(indexer, files) if indexer.version > 1 else (files, [])
+
+
+def _matching(indexer: Indexer, found: Found, token_map: TokenMap, width: int) -> Texts:
+    texts = index_texts(indexer, found)
+    with blame(found.key):
+        token_map.check_same(found.token_map)
+        if texts.width != width:
+            raise InputError(f"{found.location} has vectors of width {texts.width}, and the student's have {width}")
+    return texts
+
+
+def _continued(indexer: Indexer, saved: weights.Saved, shape: Shape, token_map: TokenMap) -> Shape:
+    """The shape of a student that starts from saved weights, if they suit the config and the data."""
+    before = saved.shape(shape.heads)
+    if saved.token_map:
+        saved.token_map.check_same(token_map)
+    for name in ("vocab", "width"):
+        if (theirs := getattr(before, name)) != (ours := getattr(shape, name)):
+            raise InputError(f"{saved.location} has a {name} of {theirs:,}, and the data one of {ours:,}")
+    keys = ("hidden", "heads", "feed_forward", "layers")
+    if others := [f"model.{key}={getattr(before, key)}" for key in keys if getattr(before, key) != getattr(shape, key)]:
+        raise InputError(f"{saved.location} has another shape; set {' '.join(others)}")
+    if not saved.token_map:
+        indexer.notices.append(
+            f"{saved.location} holds no token map, so only its size was checked. "
+            f"Put its {MAP} in {storage.parent(saved.location)} to have it compared"
+        )
+    return replace(shape, positions=max(shape.positions, before.positions))

@@ -1,6 +1,0 @@
-"""A small drop-in student for a BERT teacher."""
-
-import os
-
-# onnxruntime reports each session to its makers unless this is set before it is imported.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -1,1 +1,0 @@
-"""The gpt recipe: a language model from scratch."""

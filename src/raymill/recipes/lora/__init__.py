@@ -1,1 +1,0 @@
-"""The lora recipe: adapters on long streams of events, or on text."""

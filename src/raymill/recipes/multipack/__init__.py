@@ -1,1 +1,0 @@
-"""Packed causal-LM training: speech codes to text, and text."""

@@ -1,0 +1,173 @@
+"""Checkpoints on disk. docs/resuming.md describes the format."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from raymill import storage
+from raymill.errors import InputError
+from raymill.ops import dtensor
+
+FORMAT = 1
+STATE, METRICS = "state.json", "metrics.csv"
+# Tensors are cut into files of about this size, so that reading or writing one takes little extra memory.
+_FILE_BYTES = 128 << 20
+_NAME = re.compile(r"step-(\d{8,})")
+
+
+class Damaged(InputError):
+    """A checkpoint that was once complete no longer is."""
+
+
+def snapshot(state: Mapping[str, Tensor], is_main: bool) -> dict[str, Tensor]:
+    """Host copies of the rows that this worker writes, each under `name@first row`."""
+    pieces = {}
+    for name, tensor in state.items():
+        first = dtensor.first_row(tensor)
+        if first is None and not is_main:
+            continue
+        rows = torch.atleast_1d(dtensor.local(tensor).detach())
+        count = max(1, _FILE_BYTES * len(rows) // max(1, rows.nbytes))
+        for at in range(0, len(rows), count):
+            pieces[f"{name}@{(first or 0) + at}"] = rows[at : at + count].to("cpu", copy=True).contiguous()
+    return pieces
+
+
+def _files(pieces: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    while pieces:
+        file: dict[str, Tensor] = {}
+        size = 0
+        while pieces and size < _FILE_BYTES:
+            key = next(iter(pieces))
+            file[key] = pieces.pop(key)
+            size += file[key].nbytes
+        yield file
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    step: int
+    location: str
+
+    @classmethod
+    def of(cls, folder: str, step: int) -> "Checkpoint":
+        return cls(step, storage.join(folder, f"step-{step:08d}"))
+
+    @classmethod
+    def at(cls, location: str) -> "Checkpoint | None":
+        named = _NAME.fullmatch(storage.name(location))
+        return cls(int(named[1]), location) if named else None
+
+    @classmethod
+    def all(cls, folder: str) -> list["Checkpoint"]:
+        """Oldest first, complete or not."""
+        return sorted(found for name in storage.list_names(folder) if (found := cls.at(storage.join(folder, name))))
+
+    def write(self, pieces: dict[str, Tensor], others: Mapping[str, bytes], rank: int, writers: int) -> None:
+        """Writes one worker's part, and its manifest last. Empties `pieces` as it goes."""
+        listed: dict[str, Any] = {}
+
+        def put(name: str, content: bytes, **notes: Any) -> None:
+            storage.write_bytes(storage.join(self.location, name), content)
+            listed[name] = {"bytes": len(content), "crc32": zlib.crc32(content), **notes}
+
+        for number, file in enumerate(_files(pieces)):
+            rows = {key: len(piece) for key, piece in file.items()}
+            put(f"tensors-{rank}-{number}.safetensors", safetensors.torch.save(file), rows=rows)
+        for name, content in others.items():
+            put(name, content)
+        manifest = {"format": FORMAT, "writers": writers, "files": listed}
+        storage.write_json(storage.join(self.location, f"manifest-{rank}.json"), manifest)
+
+    def files(self) -> dict[str, Any] | None:
+        """What the manifests list, or None if some worker did not finish writing."""
+        listed: dict[str, Any] = {}
+        rank, writers = 0, 1
+        while rank < writers:
+            location = storage.join(self.location, f"manifest-{rank}.json")
+            if not storage.exists(location):
+                return None
+            content = storage.read_bytes(location)
+            try:
+                manifest = json.loads(content)
+                if manifest["format"] > FORMAT:
+                    raise InputError(f"{self.location} has format {manifest['format']}; it needs a newer raymill")
+                listed |= manifest["files"]
+                rank, writers = rank + 1, int(manifest["writers"])
+            except (ValueError, KeyError, TypeError) as error:
+                raise Damaged(f"{location} is damaged") from error
+        return listed
+
+    def _listed(self) -> dict[str, Any]:
+        if (listed := self.files()) is None:
+            raise Damaged(f"{self.location} is not a complete checkpoint")
+        return listed
+
+    def _checked(self, name: str, notes: Mapping[str, Any]) -> bytes:
+        location = storage.join(self.location, name)
+        if not storage.exists(location):
+            raise Damaged(f"{location} is missing")
+        content = storage.read_bytes(location)
+        if (len(content), zlib.crc32(content)) != (notes.get("bytes"), notes.get("crc32")):
+            raise Damaged(f"{location} is damaged")
+        return content
+
+    def verify(self) -> None:
+        for name, notes in self._listed().items():
+            self._checked(name, notes)
+
+    def read(self, name: str) -> bytes:
+        return self._checked(name, self._listed().get(name, {}))
+
+    def state(self) -> dict[str, Any] | None:
+        """None if the checkpoint is unfinished, or damaged in its manifests or state."""
+        with suppress(Damaged):
+            return json.loads(self.read(STATE))
+        return None
+
+    @torch.no_grad()
+    def load_into(self, state: Mapping[str, Tensor]) -> None:
+        """Fills this worker's rows of each tensor, however the writers had split it."""
+        targets = {name: (dtensor.first_row(t) or 0, torch.atleast_1d(dtensor.local(t))) for name, t in state.items()}
+        missing = {name: len(rows) for name, (_, rows) in targets.items()}
+        for file, notes in self._listed().items():
+            pieces: dict[str, Tensor] = {}
+            for key, count in notes.get("rows", {}).items():
+                name, _, offset = key.rpartition("@")
+                if name not in targets:
+                    continue
+                first, rows = targets[name]
+                start, stop = max(first, int(offset)), min(first + len(rows), int(offset) + count)
+                if start < stop:
+                    pieces = pieces or safetensors.torch.load(self._checked(file, notes))
+                    if pieces[key].shape[1:] == rows.shape[1:]:
+                        rows[start - first : stop - first] = pieces[key][start - int(offset) : stop - int(offset)]
+                        missing[name] -= stop - start
+        # A run that moves to a card without bf16 starts its loss scale afresh.
+        if lacking := [name for name, count in missing.items() if count and not name.startswith("scaler/")]:
+            raise InputError(f"{self.location} does not fit the model: it has no {lacking[0]} of this shape")
+
+    def delete(self) -> None:
+        # The manifest goes first, so that what a crash leaves counts as unfinished and not as damaged.
+        storage.delete(storage.join(self.location, "manifest-0.json"))
+        storage.delete(self.location)
+
+
+def prune(folder: str, keep: int, best: int | None) -> None:
+    """Keeps the latest complete checkpoints, whatever is being written after them, and the best."""
+    kept, spared = 0, {best}
+    for checkpoint in reversed(Checkpoint.all(folder)):
+        if kept < keep and (state := checkpoint.state()):
+            kept += 1
+            # Under FSDP this may be older than the checkpoint that named `best`, and a resume would need its own.
+            spared.add(state["progress"]["best_step"] if kept == 1 else None)
+        elif kept and checkpoint.step not in spared:
+            checkpoint.delete()

@@ -1,0 +1,1 @@
+"""Frames of features with their tokens: by default, spectrograms with piano notes."""

@@ -1,0 +1,95 @@
+"""Records as segments to train on: what they hold, and how they are scaled."""
+
+from collections import Counter
+from functools import partial
+
+import numpy as np
+
+from raymill.config.seq2seq import MAX_BINS, Data
+from raymill.data.examples import Arrays, Examples
+from raymill.data.records import Records
+from raymill.errors import InputError
+from raymill.formats import tfexample
+from raymill.sources.frames.layout import Decoder, FrameLayout, Scaled, Segment, described, input_bytes
+
+DEFAULT_FRAMES = 127
+_CQT_BINS = 264
+_SCALED: dict[str, Scaled] = {"mel_power": "log_mel", "cqt": "log_cqt"}
+_LAYOUT_SAMPLE = 32
+_SCALING_SAMPLE = 1024
+_RECORDS_PER_READ = 16
+# A bin that hardly varies in training, such as one above a low-pass filter, must not be blown up when it does.
+_LEAST_SHARE_OF_SPREAD = 0.1
+
+
+class Segments(Examples):
+    def __init__(self, records: Records, decoder: Decoder) -> None:
+        self.records, self.decoder = records, decoder
+        self.lengths = np.full(len(records), decoder.layout.frames, np.int32)
+
+    def read(self, ids: np.ndarray, salt: int) -> list[Segment]:
+        return self.records.read(ids, self.decoder)
+
+    def collate(self, examples: list[Segment]) -> Arrays:
+        """The labels are one flat run, longest first, so that attention pads little and nothing else pads at all."""
+        ordered = sorted(examples, key=lambda segment: -len(segment.labels))
+        labels = np.concatenate([segment.labels for segment in ordered])
+        lengths = np.array([len(segment.labels) for segment in ordered])
+        before = np.roll(labels, 1)
+        before[np.cumsum(lengths) - lengths] = self.decoder.layout.pad
+        frames = np.stack([segment.frames for segment in ordered])
+        return {"frames": frames, "tokens": before, "labels": labels, "label_lengths": lengths}
+
+
+def in_reads(ids: np.ndarray) -> list[np.ndarray]:
+    """Runs that are small enough to be held decoded."""
+    return np.split(ids, range(_RECORDS_PER_READ, len(ids), _RECORDS_PER_READ))
+
+
+def _implied(data: Data, known: FrameLayout | None, content: memoryview) -> FrameLayout:
+    """The layout by one record. Keys come first, then what the record says, then the model's, then the defaults."""
+    features = tfexample.decode(content)
+    size, own = len(input_bytes(features, data.inputs_feature)), described(features)
+    frames = data.frames or getattr(own or known, "frames", DEFAULT_FRAMES)
+    bins, rest = (data.bins, 0) if data.bins else divmod(size, 4 * frames)
+    if rest or not 0 < bins <= MAX_BINS:
+        raise InputError(
+            f"{data.inputs_feature!r} has {size:,} bytes, which do not make {frames} frames (data.frames) "
+            f"of 1 to {MAX_BINS:,} float32 values"
+        )
+    kind = data.features or (own.features if own else "cqt" if bins == _CQT_BINS else "mel_power")
+    return FrameLayout(frames, bins, _SCALED.get(kind) or kind, data.vocab_size or (known and known.vocab_size))  # type: ignore[arg-type]
+
+
+def decoder_for(layout: FrameLayout, data: Data) -> Decoder:
+    return Decoder(layout, data.inputs_feature, data.labels_feature, raw=data.features in (None, *_SCALED))
+
+
+def find_decoder(records: Records, data: Data, known: FrameLayout | None) -> Decoder:
+    """By what most of a sample implies, so that it is the odd record that is blamed."""
+    sample = np.unique(np.linspace(0, len(records) - 1, _LAYOUT_SAMPLE).astype(np.int64))
+    found = [layout for ids in in_reads(sample) for layout in records.attempt(ids, partial(_implied, data, known))]
+    layouts = Counter(layout for layout in found if isinstance(layout, FrameLayout))
+    if not layouts:
+        raise InputError(found[0])
+    layout = layouts.most_common(1)[0][0]
+    if known and layout != known:
+        raise InputError(f"{records.files[0].location}: holds {layout}, and the model is for {known}")
+    decoder = decoder_for(layout, data)
+    for ids in () if data.skip_bad else in_reads(sample):
+        records.read(ids, decoder)
+    return decoder
+
+
+def scaling(examples: Examples) -> dict[str, list[float]]:
+    """Each bin's mean and standard deviation, over a fixed sample."""
+    sample = examples.sample(_SCALING_SAMPLE)
+    sums, count = np.zeros((2, 1)), 0
+    for ids in in_reads(np.arange(len(sample))):
+        frames = np.concatenate([segment.frames for segment in sample.read(ids, 0)], dtype=np.float64)
+        sums, count = sums + np.stack([frames.sum(0), np.square(frames).sum(0)]), count + len(frames)
+    mean, squares = sums / count
+    spread = np.sqrt(np.maximum(squares - mean**2, 0))
+    spread = np.maximum(spread, _LEAST_SHARE_OF_SPREAD * spread.mean())
+    # What is left of a constant is rounding error.
+    return {"mean": mean.tolist(), "std": np.where(spread > 1e-6 * np.abs(mean), spread, 1.0).tolist()}

@@ -1,0 +1,82 @@
+"""Utterances: speech codes in zip entries, and how they become tokens."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from raymill.data.examples import Arrays, Examples
+from raymill.data.spans import Spans
+from raymill.errors import InputError, blame
+from raymill.formats import tensors, zips
+from raymill.sources import tokens
+
+START, END = "<speech_start>", "<speech_end>"
+
+
+def speech_tokens(vocab: int) -> list[str]:
+    return [START, END, *(f"<speech_{code}>" for code in range(vocab))]
+
+
+def read_codes(content: bytes, vocab: int) -> np.ndarray:
+    """The codes in a file that torch saved: a dict with `codes`, or a bare tensor."""
+    value = tensors.load(content)
+    if isinstance(value, dict) and "codes" not in value:
+        raise InputError("has no `codes`")
+    codes = value["codes"] if isinstance(value, dict) else value
+    if not isinstance(codes, np.ndarray) or codes.dtype.kind not in "iu":
+        raise InputError("the codes should be a tensor of integers")
+    if not codes.size or codes.size != max(codes.shape, default=1):
+        raise InputError(f"the codes should be one sequence that is not empty, not of shape {list(codes.shape)}")
+    if (lowest := codes.min()) < 0 or codes.max() >= vocab:
+        raise InputError(
+            f"the code {lowest if lowest < 0 else codes.max()} is outside 0 to {vocab - 1} (data.speech_vocab)"
+        )
+    return codes.ravel()
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    """`<speech_start>`, the codes and `<speech_end>` with `separator` between them all, and then `newline`."""
+
+    start: int  # the id of `<speech_start>`; `<speech_end>` and the codes follow it
+    vocab: int
+    separator: list[int]
+    newline: list[int]
+
+    def length(self, codes: int) -> int:
+        return codes + 2 + (codes + 1) * len(self.separator) + len(self.newline)
+
+    def prompt(self, codes: np.ndarray) -> np.ndarray:
+        cells = np.empty((len(codes) + 2, 1 + len(self.separator)), np.int32)
+        cells[0, 0], cells[1:-1, 0], cells[-1, 0], cells[:, 1:] = 0, codes, 1, self.separator
+        cells[1:-1, 0] += 2
+        cells[:, 0] += self.start
+        return np.concatenate([cells.ravel()[: cells.size - len(self.separator)], np.array(self.newline, np.int32)])
+
+
+@dataclass
+class Utterances(Examples):
+    """Codes are read from the zip files at each use. Transcripts were tokenized by the index."""
+
+    entries: Spans
+    checks: np.ndarray  # each entry's stored size, size and CRC
+    transcripts: Spans
+    format: PromptFormat
+    lengths: np.ndarray
+    pack_length: int | None
+
+    def read(self, ids: np.ndarray, salt: int) -> list[np.ndarray]:
+        examples = []
+        contents = zip(ids, self.entries.read(ids), self.transcripts.read(ids), strict=True)
+        for number, raw, transcript in contents:
+            try:
+                codes = read_codes(zips.unpack(raw, *self.checks[number].tolist()), self.format.vocab)
+            except InputError:
+                archive = self.entries.locations[self.entries.file[number]]
+                with blame(f"{archive}: the entry at byte {self.entries.offset[number]} has changed since indexing"):
+                    raise
+            examples.append(np.concatenate([~self.format.prompt(codes), np.frombuffer(transcript, np.int32)]))
+        return examples
+
+    def collate(self, examples: list[np.ndarray]) -> Arrays:
+        return tokens.collate(examples)

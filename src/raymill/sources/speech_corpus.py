@@ -1,0 +1,189 @@
+"""Indexes a speech corpus: `{locale}-{split}.parquet` tables, and `{locale}-{split}*.zip` archives beside them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from raymill import storage
+from raymill.data.files import DataFile, with_suffix
+from raymill.data.index import Indexer, Part
+from raymill.data.spans import Spans
+from raymill.errors import InputError, blame
+from raymill.formats import tables, zips
+from raymill.sources.encoding import load_encoder
+from raymill.sources.speech import PromptFormat, Utterances, read_codes
+from raymill.sources.text import refuse_beyond, too_long
+
+_SHARD = re.compile(r"(.+?)-(train|dev|validation|test)(?![a-z])")
+_COLUMNS = ("archive", "offset", "span", "stored_size", "size", "crc", "start", "labels", "length")
+_Found = tuple[int, zips.Entry]  # the number of an archive among its group's, and an entry in it
+
+
+@dataclass(frozen=True)
+class Group:
+    """The files of one locale and split."""
+
+    locale: str
+    split: str
+    tables: list[DataFile]
+    archives: list[DataFile]
+
+
+@dataclass(frozen=True)
+class SpeechSettings:
+    assets: str
+    path_column: str
+    transcript_column: str
+    format: PromptFormat
+    context: int | None
+
+
+def shards(files: Sequence[DataFile]) -> list[DataFile]:
+    return [file for file in files if _SHARD.match(storage.name(file.name).lower())]
+
+
+def groups(files: Sequence[DataFile]) -> list[Group]:
+    named = defaultdict(list)
+    for file in files:
+        if shard := _SHARD.match(storage.name(file.name).lower()):
+            named[shard[1], shard[2].replace("validation", "dev")].append(file)
+    return [
+        Group(locale, split, with_suffix(members, tables.SUFFIXES), with_suffix(members, (".zip",)))
+        for (locale, split), members in sorted(named.items())
+    ]
+
+
+def _stem(path: str) -> str:
+    name = path.rpartition("/")[2]
+    return name.rpartition(".")[0] or name
+
+
+class _Entries:
+    """Finds the entry that a table's path means: by the whole path, or else by its stem."""
+
+    def __init__(self, archives: Sequence[DataFile]) -> None:
+        self._archives = archives
+        self._by_stem: dict[str, list[_Found]] = defaultdict(list)
+        self._by_name: dict[str, list[_Found]] = defaultdict(list)
+        for number, archive in enumerate(archives):
+            for entry in zips.list_entries(archive.location):
+                self._by_name[entry.name.removeprefix("./")].append((number, entry))
+                self._by_stem[_stem(entry.name)].append((number, entry))
+
+    def where(self, found: _Found) -> str:
+        return f"{self._archives[found[0]].location}: {found[1].name}"
+
+    def find(self, path: str) -> _Found:
+        parts = path.replace("\\", "/").split("/")
+        # The table's path may have another prefix.
+        endings = ("/".join(parts[at:]) for at in range(max(1, len(parts) - 1)))
+        matches = next(filter(None, map(self._by_name.get, endings)), None) or self._by_stem.get(_stem(parts[-1]))
+        if not matches:
+            raise InputError(f"{path} is in none of {', '.join(archive.name for archive in self._archives[:4])}")
+        if len(matches) > 1:
+            raise InputError(f"{path} is ambiguous: it matches {self.where(matches[0])} and {self.where(matches[1])}")
+        return matches[0]
+
+
+@dataclass
+class _Row:
+    piece: tables.Slice
+    number: int
+    found: _Found
+    path: str
+    transcript: str
+    codes: int = 0
+
+
+def _rows(group: Group, entries: _Entries, settings: SpeechSettings, problems: list[str]) -> Iterator[_Row]:
+    columns = settings.path_column, settings.transcript_column
+    for piece in (piece for table in group.tables for piece in tables.slices(table.location, table.size)):
+        for number, record in piece.records(columns):
+            try:
+                if isinstance(record, InputError):
+                    raise record
+                path, transcript = (tables.text_field(record, column) for column in columns)
+                refuse_beyond(settings.context, transcript, settings.assets)
+                yield _Row(piece, number, entries.find(path), path.replace("\\", "/"), transcript)
+            except InputError as error:
+                problems.append(f"{piece.where(number)}: {error}")
+
+
+def _without_rivals(rows: list[_Row], entries: _Entries, problems: list[str]) -> Iterator[_Row]:
+    """A row whose own entry is missing must not take another's by its stem, nor a copy of a table repeat the rows."""
+    owners: dict[_Found, _Row] = {}
+    for row in sorted(rows, key=lambda row: not f"/{row.path}".endswith(f"/{row.found[1].name}")):
+        owners.setdefault(row.found, row)
+    for row in rows:
+        owner = owners[row.found]
+        if (owner.path, owner.piece.location) == (row.path, row.piece.location):
+            yield row
+        else:
+            taken = f"{entries.where(row.found)}, which belongs to {owner.piece.where(owner.number)}"
+            problems.append(f"{row.piece.where(row.number)}: {row.path} matches only {taken}")
+
+
+def _count_codes(group: Group, entries: _Entries, rows: list[_Row], vocab: int, problems: list[str]) -> None:
+    """Decodes each entry that is used, in the order stored."""
+    users: list[dict[zips.Entry, list[_Row]]] = [defaultdict(list) for _ in group.archives]
+    for row in rows:
+        users[row.found[0]][row.found[1]].append(row)
+    for number, (archive, used) in enumerate(zip(group.archives, users, strict=True)):
+        for run in zips.batches(sorted(used, key=lambda entry: entry.offset)):
+            for entry, raw in zip(run, zips.read_raw(archive.location, run), strict=True):
+                try:
+                    codes = len(read_codes(zips.unpack_entry(raw, entry), vocab))
+                except InputError as error:
+                    problems.append(f"{entries.where((number, entry))}: {error}")
+                    continue
+                for row in used[entry]:
+                    row.codes = codes
+
+
+def _scan(group: Group, settings: SpeechSettings, target: str) -> Part:
+    problems: list[str] = []
+    entries, encoder = _Entries(group.archives), load_encoder(settings.assets)
+    rows = list(_without_rivals(list(_rows(group, entries, settings, problems)), entries, problems))
+    _count_codes(group, entries, rows, settings.format.vocab, problems)
+    rows = [row for row in rows if row.codes]
+    records: list[tuple[int, ...]] = []
+    labels: list[int] = []
+    for row, ids in zip(rows, encoder.literal_ids([row.transcript for row in rows]), strict=True):
+        length = settings.format.length(row.codes) + len(ids) + 1
+        if settings.context and length > settings.context:
+            problems.append(f"{row.piece.where(row.number)}: {too_long(length, settings.context)}")
+            continue
+        records.append((row.found[0], *row.found[1][1:], len(labels), len(ids) + 1, length))
+        labels += [*ids, encoder.eos]
+    storage.write_bytes(target, np.array(labels, np.int32).tobytes())
+    return Part(dict(zip(_COLUMNS, np.array(records, np.int64).reshape(-1, len(_COLUMNS)).T, strict=True)), problems)
+
+
+def index_speech(indexer: Indexer, chosen: Sequence[Group], settings: SpeechSettings, pack_length: int) -> Utterances:
+    for group in chosen:
+        with blame((group.tables or group.archives)[0].location):
+            if not group.archives:
+                raise InputError(f"its codes are missing: there is no {group.locale}-{group.split}*.zip")
+            if not group.tables:
+                raise InputError(f"its transcripts are missing: there is no {group.locale}-{group.split}.parquet")
+
+    def tasks() -> list[Any]:
+        return [partial(_scan, group, settings) for group in chosen]
+
+    index = indexer.scan([file for group in chosen for file in (*group.tables, *group.archives)], settings, tasks)
+    counts = np.array([len(group.archives) for group in chosen])
+    archives = [archive.location for group in chosen for archive in group.archives]
+    archive = (np.cumsum(counts) - counts)[index["part"]] + index["archive"]
+    return Utterances(
+        Spans(archives, archive, index["offset"], index["span"]),
+        np.stack([index["stored_size"], index["size"], index["crc"]], 1),
+        Spans(index.written, index["part"], index["start"] * 4, index["labels"] * 4),
+        settings.format,
+        index["length"],
+        pack_length,
+    )

@@ -1,0 +1,1 @@
+"""Texts with a teacher's vector for each token, in npz shards."""

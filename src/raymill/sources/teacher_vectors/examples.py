@@ -1,0 +1,74 @@
+"""Texts with their teacher's vectors, read a row at a time and joined without padding."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from raymill.data.examples import Arrays, Examples
+from raymill.data.spans import Spans
+from raymill.sources.teacher_vectors.token_map import SPECIAL, UNK, TokenMap
+
+# The rare tokens are the least frequent that together make up this share of the training text.
+_RARE_SHARE = 0.02
+
+
+class Text(NamedTuple):
+    ids: np.ndarray  # the student's
+    targets: np.ndarray  # `[tokens, width]`, in the stored precision
+
+
+def collate(texts: list[Text]) -> Arrays:
+    lengths = np.array([len(text.ids) for text in texts])
+    return {
+        "ids": np.concatenate([text.ids for text in texts], dtype=np.int64),
+        "positions": np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths),
+        "lengths": lengths,
+        "targets": np.concatenate([text.targets for text in texts]),
+    }
+
+
+@dataclass
+class Texts(Examples):
+    lengths: np.ndarray
+    width: int
+    ids: Spans
+    targets: Spans
+    unk_rates: np.ndarray | None = None  # for each of the student's tokens
+
+    def read(self, ids: np.ndarray, salt: int) -> list[Text]:
+        tokens = np.frombuffer(b"".join(self.ids.read(ids)), np.int32)
+        if salt and self.unk_rates is not None:
+            # A token is unknown wherever it occurs in this epoch, so neither workers nor batches change a row.
+            unknown = np.random.default_rng(salt).random(len(self.unk_rates), np.float32) < self.unk_rates
+            tokens = np.where(unknown[tokens], UNK, tokens)
+        texts, start = [], 0
+        for length, content in zip(self.lengths[ids].tolist(), self.targets.read(ids), strict=True):
+            dtype = np.float16 if len(content) == 2 * length * self.width else np.float32
+            texts.append(Text(tokens[start : start + length], np.ndarray((length, self.width), dtype, content)))
+            start += length
+        return texts
+
+    def collate(self, examples: list[Text]) -> Arrays:
+        return collate(examples)
+
+    def subset(self, ids: np.ndarray) -> "Texts":
+        return Texts(self.lengths[ids], self.width, self.ids.subset(ids), self.targets.subset(ids), self.unk_rates)
+
+    def token_counts(self, token_map: TokenMap) -> np.ndarray:
+        counts = np.zeros(token_map.size, np.int64)
+        for rows in np.array_split(np.arange(len(self)), len(self) // 65536 + 1):
+            tokens = np.frombuffer(b"".join(self.ids.read(rows)), np.int32)
+            counts += np.bincount(tokens, minlength=len(counts))
+        return counts
+
+    def with_unknowns(self, counts: np.ndarray, rate: float) -> "Texts":
+        """Shows each rare token as [UNK] in this share of the epochs."""
+        words = np.flatnonzero(counts[len(SPECIAL) :]) + len(SPECIAL)
+        if not rate or not len(words):
+            return self
+        rising = np.sort(counts[words])
+        last = max(0, int(np.count_nonzero(np.cumsum(rising) <= _RARE_SHARE * rising.sum())) - 1)
+        rates = np.zeros(len(counts), np.float32)
+        rates[words[counts[words] <= rising[last]]] = rate
+        return replace(self, unk_rates=rates)
