@@ -39,4 +39,4 @@ def test_it_trains_evaluates_and_generates(recipe, kind, tmp_path):
     assert raymill.evaluate(tmp_path / "run")["val_loss"] == pytest.approx(summary["val_loss"], rel=1e-5)
     assert math.isfinite(summary.get("val_wer", math.nan)) == (kind == "speech")
     if kind == "songs":
-        assert raymill.generate(tmp_path / "run")[0].startswith("artist:blues_band\ndowntune:0\n")
+        assert raymill.generate(tmp_path / "run", ["artist:a tempo:90"])[0].startswith("artist:a\ntempo:90")

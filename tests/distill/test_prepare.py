@@ -208,7 +208,8 @@ def test_a_killed_build_goes_on_and_ends_as_an_unbroken_one(teacher, tmp_path):
 
 def test_an_onnx_teacher_needs_neither_torch_nor_ray(teacher, corpus, tmp_path):
     script = (
-        "import sys; from raymill.api.prepare_distill import prepare_distill; prepare_distill(*sys.argv[1:]);"
+        "import sys; from raymill.prepare.distill.command import prepare_distill;"
+        "prepare_distill(*sys.argv[1:]);"
         "assert not {'torch', 'ray', 'transformers'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script, teacher, corpus, tmp_path / "out"]).returncode == 0

@@ -113,8 +113,9 @@ def test_the_tokenizer_sees_no_validation_text_and_is_the_same_in_every_process(
     _, tokenizer, _ = indexed(file, "data.val_fraction=0.1")
     assert len(tokenizer) == 257 + 200
     assert len(tokenizer("zqzq").input_ids) == 4
-    code = "from raymill.recipes.gpt.bpe import *; from raymill.data.files import *; import sys\n"
-    code += "print(train(Indexer(sys.argv[2]), list_files(sys.argv[1]), 'text', 0.1, 200).backend_tokenizer.to_str())"
+    code = "from raymill.models.causal.bpe import *; from raymill.data.files import *; import sys\n"
+    code += "settings = BpeSettings('text', 0.1, 200, False, 2)\n"
+    code += "print(train(Indexer(sys.argv[2]), list_files(sys.argv[1]), settings).backend_tokenizer.to_str())"
     other = subprocess.check_output([sys.executable, "-c", code, file, tmp_path / "other"])
     assert tokenizers.Tokenizer.from_buffer(other).get_vocab() == tokenizer.get_vocab()
 

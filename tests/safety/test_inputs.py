@@ -66,6 +66,11 @@ def places(folder):
         ("wiki.train.txt", "wiki.valid.txt", "wiki.test.txt"),
         ("train_sft-00000-of-00001-9f.jsonl", "test_gen-00000-of-00001-c4.jsonl", ""),
         ("chats.jsonl", "test.jsonl", ""),
+        ("v1/chats.jsonl", "v1/test.jsonl", ""),
+        ("math_train_12k.jsonl", "math_dev_matched.jsonl", "math_test_500.jsonl"),
+        ("train.jsonl", "extra/test.jsonl", ""),
+        ("wiki.train/a.txt", "wiki.test/a.txt", ""),
+        ("training_set/train.jsonl", "eval/bench.jsonl training_set/val.jsonl", "training_set/test.jsonl"),
         ("a.jsonl", "", "b.jsonl.gz c.csv"),
     ],
 )
@@ -102,14 +107,21 @@ def test_validation_files_are_never_trained_on(recipe, tmp_path):
     assert places(tmp_path) == ["a.jsonl", f"{tmp_path}/copy.jsonl", "b.jsonl"]
 
 
+def test_empty_validation_files_are_refused(tmp_path):
+    write_texts(tmp_path / "data/train.jsonl")
+    (tmp_path / "data/val.jsonl").touch()
+    with pytest.raises(InputError, match=r"val\.jsonl is its validation data, and holds no examples"):
+        raymill.train(config("multipack", tmp_path))
+
+
 def test_data_in_a_folder_that_was_once_an_output_is_read(tmp_path):
-    for name in ("a.jsonl", "more/b.jsonl"):
+    for name in ("a.jsonl", "more/best/b.jsonl"):
         write_texts(tmp_path / "data" / name)
     with pytest.raises(InputError):
         raymill.train(config("lora", tmp_path, f"output={tmp_path}/data/more", "data.text_column=nothing"))
     raymill.train(config("lora", tmp_path, f"output={tmp_path}/data/more"))
     raymill.train(config("lora", tmp_path))
-    assert places(tmp_path) == ["a.jsonl more/b.jsonl", "", ""]
+    assert places(tmp_path) == ["a.jsonl more/best/b.jsonl", "", ""]
 
 
 def test_an_edit_in_a_large_file_is_found_though_its_size_and_time_are_kept(tmp_path, monkeypatch):
@@ -137,7 +149,9 @@ def test_a_shard_that_is_rewritten_during_a_run_ends_it(tmp_path, capsys):
         return made.write(tmp_path / "a.tfrecord", [made.record(first + n, labels=np.array([1, 0])) for n in range(40)])
 
     values = made.config(write(0), tmp_path / "run", train={"epochs": 4000})
-    with mock.patch("raymill.engine.checkpoint_writer.Saver.save", autospec=True, side_effect=lambda *_: write(100)):
+    with mock.patch(
+        "raymill.engine.checkpoint_writer.CheckpointWriter.save", autospec=True, side_effect=lambda *_: write(100)
+    ):
         code, _, said = run_command(capsys, "train", write_config(tmp_path / "c.yaml", values))
     assert code == 2 and "a.tfrecord" in said and "indexed (the run is saved at step" in said
 

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import regression
 import safetensors.torch
@@ -49,6 +50,7 @@ def test_a_users_files_outlive_an_export_and_a_longer_run(tmp_path):
     raymill.export(tmp_path / "run")
     assert [path.read_text() for path in mine] == ["mine", "mine"]
     exported, saved = ((tmp_path / "run" / name / "model.safetensors").read_bytes() for name in ("export", "model"))
+    assert raymill.export(tmp_path / "run/model-15") == f"{tmp_path}/run/export-15"
     assert exported == saved != (tmp_path / "run/model-15/model.safetensors").read_bytes()
 
 
@@ -137,7 +139,10 @@ def test_an_adapter_keeps_the_base_that_it_was_trained_on(key, tmp_path):
     loss = raymill.train(base, keys)["val_loss"]
     raymill.train(base, [f"output={tmp_path}/unbroken", *keys[1:], "train.epochs=3"])
     answer = raymill.generate(tmp_path / "adapter", ["red"], ["generate.length=12"])
+    ids, load = torch.arange(9)[None], peft.AutoPeftModelForCausalLM.from_pretrained
+    logits = load(tmp_path / "adapter/model")(ids).logits
     raymill.train(base, ["train.epochs=6"])
+    assert load(tmp_path / "adapter/model")(ids).logits.equal(logits)
     assert raymill.evaluate(tmp_path / "adapter")["val_loss"] == pytest.approx(loss, rel=1e-6)
     assert raymill.generate(tmp_path / "adapter", ["red"], ["generate.length=12"]) == answer
     raymill.train(base, [*keys, "train.epochs=3"])
@@ -184,6 +189,14 @@ def test_damaged_assets_are_found(damage, tmp_path, capsys):
     raymill.train(config)
     assert f"config.json is {damage}; it is made again" in capsys.readouterr().err
     assert_same_curve(tmp_path / "run", tmp_path / "unbroken", tolerance=0)
+
+
+def test_damaged_notes_on_the_base_are_made_again(tmp_path):
+    base = tiny.pretrained(tmp_path / "base")
+    config = tiny.config(tiny.text_corpus(tmp_path / "a.jsonl"), tmp_path / "run", f"model.name={base}")
+    raymill.train(config, ["train.max_steps=2"])
+    (tmp_path / "run/checkpoints/assets/raymill.json").write_text("[1]")
+    assert raymill.train(config, ["train.max_steps=3"])["steps"] == 3
 
 
 @pytest.mark.parametrize("bad, code", [(1, 0), (25, 1)])

@@ -1,5 +1,7 @@
 """`prepare seq2seq` and `generate`: from audio and MIDI files, and back to MIDI."""
 
+from unittest import mock
+
 import librosa
 import mido
 import mir_eval
@@ -16,6 +18,7 @@ from support import command
 import raymill
 from raymill import InputError
 from raymill.demos import seq2seq as demo
+from raymill.errors import Interrupted
 from raymill.prepare import seq2seq as preparing
 from raymill.prepare.seq2seq import prepare_seq2seq
 from raymill.sources.frames import audio, midi, notes
@@ -69,12 +72,9 @@ def test_it_resumes_and_redoes_only_what_changed(tmp_path, monkeypatch):
     for seed, name in enumerate("abcd"):
         write_pair(raw, name, seed)
 
-    def interrupt(done, total):
-        if done == 3:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        prepare_seq2seq(raw, out, on_progress=interrupt)
+    interrupt = {"wraps": preparing.write_shard, "side_effect": [mock.DEFAULT] * 3 + [KeyboardInterrupt]}
+    with mock.patch.object(preparing, "write_shard", **interrupt), pytest.raises(Interrupted):
+        prepare_seq2seq(raw, out)
     with pytest.raises(InputError, match="has not finished"):
         raymill.train(config(out, tmp_path / "run"))
     write_pair(raw, "a", seed=9)

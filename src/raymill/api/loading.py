@@ -45,7 +45,9 @@ def open_run(location: str) -> RunFolder:
 def final_checkpoint(run: RunFolder) -> Checkpoint:
     """The checkpoint from which a finished run's model was made."""
     checkpoint = Checkpoint.of(run.checkpoints, run.read_summary()["weights_step"])
-    with blame(f"{run.model} is missing or incomplete, and cannot be written again"):
+    with blame(
+        f"{run.model} lacks files that its .raymill-files.json lists, or is missing, and cannot be written again"
+    ):
         checkpoint.verify()
     return checkpoint
 
@@ -119,7 +121,10 @@ def _check_base_of_version_1(run: RunFolder, config: ConfigSource, model: str) -
     if getattr(trained.config.model, "lora", None) and version_of(fingerprint := run.data_fingerprint()) == 1:
         start = trained.config.model.init_from
         if storage.exists(run.start) or not start or storage.exists(start):
-            run.check_same_origin(fingerprint, with_start(trained, run).origin(model))
+            trained = with_start(trained, run)
+            # The fingerprint covers the start. If that was an adapter too, it is not this one's base.
+            if not (trained.start and storage.exists(storage.join(trained.start, "adapter_config.json"))):
+                run.check_same_origin(fingerprint, trained.origin(model))
 
 
 @contextmanager
@@ -127,7 +132,9 @@ def open_model(location: str, overrides: Sequence[str]) -> Iterator[tuple[Recipe
     """A recipe whose `start` is the trained model at a run, its `model/` or one of its checkpoints, and that run."""
     run, weights = locate(location)
     run = run or open_run(location)
-    recipe = load_recipe(config := run / "best.yaml" if run.is_sweep else run.config, overrides)
+    recipe = load_recipe(
+        config := run / "best.yaml" if run.is_sweep else run.config, [*overrides, f"output={run.location}"]
+    )
     if isinstance(weights, str):
         if not (run.is_sweep and recipe.config.model.init_from):  # its start lay in the trial's folder
             _check_base_of_version_1(run, config, weights)

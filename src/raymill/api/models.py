@@ -1,5 +1,6 @@
 """What is done with a trained model: `eval`, `generate` and `export`."""
 
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +18,6 @@ from raymill.engine.distributed import World
 from raymill.engine.recipe import Recipe
 from raymill.engine.train_step import EvalStep
 from raymill.errors import InputError, notify
-from raymill.run.checkpoints import Checkpoint
 from raymill.run.folder import RunFolder
 from raymill.storage import Location
 
@@ -93,12 +93,13 @@ def generate(
 def export(run: Location, output: Location | None = None, overrides: Sequence[str] = ()) -> str:
     """Writes a run's model in the form in which it is deployed, by default to `export/` in the run. Returns where."""
     source = storage.resolve(run)
-    checkpoint, target = Checkpoint.at(source), None if output is None else storage.resolve(output)
+    earlier = re.fullmatch(r"(?:step|model)-(\d+)", storage.name(source))
+    target = None if output is None else storage.resolve(output)
     if target and storage.exists(target) and not (storage.is_folder(target) and folders.is_free(target)):
         raise InputError(f"--output: {target} exists and is not an empty folder")
     with open_model(source, overrides) as (recipe, folder):
         # Never inside a checkpoint, which would be pruned, nor inside `model/`.
-        target = target or folder / f"export{f'-{checkpoint.step}' if checkpoint else ''}"
+        target = target or folder / f"export{f'-{int(earlier[1])}' if earlier and source != folder.location else ''}"
         with folders.writing(target, ours=False) as staging:
             recipe.export(recipe.build(_saved(recipe), torch.float32).eval(), staging)
     return target

@@ -1,4 +1,4 @@
-"""`raymill sweep`: check the space, hand the trials to Ray Tune, and deliver the best."""
+"""`raymill sweep`: check the space, hand the trials to Ray Tune, and keep the best."""
 
 import os
 import time

@@ -68,6 +68,8 @@ def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
     val = corpus.val.sample(data.max_val_examples) if corpus.val else None
     if val is None and data.val_path:
         raise InputError(f"data.val_path: {data.val_path} holds no examples")
+    if val is None and (empty := indexer.places["validation"]) and indexer.version > 1:
+        raise InputError(f"data.path: {empty[0]} is its validation data, and holds no examples")
     if val is None and recipe.config.train.patience:
         raise InputError("train.patience needs validation data: set data.val_path or data.val_fraction")
     pins = {"validation_fingerprint": splits.validation_fingerprint(indexer)} if data.val_path else {}
@@ -171,8 +173,7 @@ def prepare_run(
         folder.drop_checkpoints_after(rewind)
     for notice in (*indexer.all_notices(), describe(job)):
         say(notice)
-    if summary.get("status") in FINISHED:
-        folder.keep_model(summary["steps"])
+    folder.keep_model()
     folder.write_summary({"status": "running"})
     folder.write_config(config)
     storage.write_json(folder.data_files, indexer.places | {"bad records": indexer.skipped})

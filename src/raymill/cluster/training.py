@@ -36,7 +36,7 @@ from raymill.process import collect_less_often
 from raymill.run.folder import RunFolder
 
 _WAITING_NOTICE_SECONDS = 60
-# Nodes come in waves, and each change of the team costs a restart.
+# Nodes come in waves, and each change in the number of workers costs a restart.
 _START_PATIENCE_SECONDS, _GROWTH_PATIENCE_SECONDS = 3, 60
 _WAITING, _NOT_STARTED = "waiting for room for the workers", "stopped before the workers had started"
 

@@ -94,9 +94,9 @@ class Train(Section):
     lr: Positive = 1e-4
     """The peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls to `min_lr` after the warm-up."""
+    """How the learning rate falls to `min_lr` after the warm-up."""
     min_lr: NonNegative = 0.0
-    """The rate at which a linear or cosine schedule ends."""
+    """The learning rate at which a linear or cosine schedule ends."""
     warmup: NonNegative = 0.0
     """The length of the warm-up: steps, or below 1 a share of the run."""
     warmup_from: Fraction = 0.0

@@ -11,8 +11,9 @@ from raymill.formats.zips import is_litter
 
 RUN_MARK = ".raymill-owner"  # in every run folder, which may lie inside the data folder
 # What raymill writes in a run folder. Whatever else lies there is the user's, and may be data.
+_CACHE_ENTRY = re.compile(r"cache/[0-9a-f]{32}/.*")
 _RUN_ENTRY = re.compile(
-    r"(checkpoints|model(-\d+)?|best|rungs|tensorboard|wandb|trials/\d{4,}|cache/[0-9a-f]{32})/.*"
+    r"(checkpoints|model(-\d+)?|rungs|tensorboard|wandb|trials/\d{4,})/.*"
     r"|export(-\d+)?/[^/]*\.(json|txt|jinja|safetensors|onnx|npy)"
     r"|(config|best)\.yaml|(metrics|trials)\.csv|(summary|profile|trackers|point|data_files)\.json|report\.html"
 )
@@ -50,10 +51,18 @@ def list_files(location: str, whole_runs_hidden: bool = False) -> list[DataFile]
         DataFile(file.location, file.size, file.modified_ns, file.location[start:]) for file in storage.list_files(root)
     ]
     runs = {file.name.removesuffix(RUN_MARK) for file in files if storage.name(file.name) == RUN_MARK}
+    # A command that failed before its run began has written nothing but a cache.
+    begun = {file.name.removesuffix("summary.json") for file in files if storage.name(file.name) == "summary.json"}
 
     def of_a_run(name: str) -> bool:
         starts = [0, *(slash.end() for slash in re.finditer("/", name))]
-        return any(name[:at] in runs and (at if whole_runs_hidden else _RUN_ENTRY.fullmatch(name, at)) for at in starts)
+        return any(
+            at
+            if whole_runs_hidden
+            else _CACHE_ENTRY.fullmatch(name, at) or (name[:at] in begun and _RUN_ENTRY.fullmatch(name, at))
+            for at in starts
+            if name[:at] in runs
+        )
 
     files = [file for file in files if not (runs and of_a_run(file.name))]
     return [file for file in files if not is_litter(file.name) and _matches(file.name.split("/"), pattern)]

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -93,13 +94,16 @@ def model_fingerprint(location: str) -> str:
     return fingerprint([*(weights or files), *(file for file in files if file.name == "config.json")])
 
 
-def pinned_model(location: str, pin: str) -> str:
-    """Where the model with this fingerprint is: at `location`, or in a `model-N` that a lengthened run has kept."""
-    if storage.exists(location) and model_fingerprint(location) == pin:
-        return location
-    run, name = storage.parent(location), storage.name(location)
-    for earlier in storage.list_names(run) if name == "model" else ():
-        if earlier.startswith("model-") and model_fingerprint(storage.join(run, earlier)) == pin:
-            return storage.join(run, earlier)
+def pinned_model(location: str, pin: str, lasting: bool = False) -> str:
+    """Where the model with this fingerprint is: at `location`, or in a `model-N` that its run has kept.
+
+    With `lasting`, the latter comes first, as it never changes.
+    """
+    run = storage.parent(location)
+    names = storage.list_names(run) if storage.name(location) == "model" else []
+    kept = [storage.join(run, name) for name in names if re.fullmatch(r"model-\d+", name)]
+    for place in [*kept, location] if lasting else [location, *kept]:
+        if storage.exists(place) and model_fingerprint(place) == pin:
+            return place
     change = "has changed" if storage.exists(location) else "was removed"
     raise InputError(f"{location} {change} since it was trained from; put back the model that was there")

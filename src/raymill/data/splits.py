@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from raymill import storage
 from raymill.config import Data
@@ -27,38 +28,40 @@ _DESCRIPTIONS = re.compile(
 _NAMED = 3
 
 
-def _words(name: str) -> list[str]:
-    return [word for word in re.findall(r"[^\W\d_]+", _ENDING.sub("", name)) if word not in _FILLERS]
+class _Mark(NamedTuple):
+    """A split's word in one part of a path."""
+
+    path: str  # up to and with that part
+    role: str
+    before: tuple[str, ...]  # the part's words before it
+    bare: bool  # the part has no other word
 
 
-def _roles_by_name(names: Sequence[str]) -> dict[str, str]:
-    """The roles of names that belong together. A split's word in a title, as in `the-acid-test`, is no role."""
-    marked = {}
-    for name in names:
-        if found := [word for word in _words(name) if word in _ROLES]:
-            marked[name] = _ROLES[found[0]], tuple("*" if word == found[0] else word for word in _words(name))
-    trained = {shape for role, shape in marked.values() if role == "train"}
-    is_main = any(shape[0] == "*" for shape in trained)
-    roles = {
-        name: role
-        for name, (role, shape) in marked.items()
-        if role != "train" and (shape in {*trained, ("*",)} or ("*",) in trained or (is_main and shape[0] == "*"))
-    }
-    return roles and roles | {name: role for name, (role, _) in marked.items() if role == "train"}
+def _marks(file: DataFile) -> Iterator[_Mark]:
+    parts = _ENDING.sub("", file.name.lower()).split("/")
+    for depth, part in enumerate(parts, 1):
+        words = [word for word in re.findall(r"[^\W\d_]+", part) if word not in _FILLERS]
+        for at in [at for at, word in enumerate(words) if word in _ROLES][:1]:
+            yield _Mark("/".join(parts[:depth]), _ROLES[words[at]], tuple(words[:at]), len(words) == 1)
 
 
 def _roles(files: Sequence[DataFile]) -> dict[DataFile, str]:
-    """The outermost level of folders whose names differ in role decides for a file."""
-    parts = {file: file.name.lower().split("/") for file in files}
-    decided: dict[DataFile, str] = {}
-    for depth in range(max(map(len, parts.values()), default=0)):
-        names = {file: path[depth] for file, path in parts.items() if depth < len(path) and file not in decided}
-        roles = _roles_by_name(list(set(names.values())))
-        kinds = {roles.get(name) for name in names.values()}
-        # Deep in a tree, as of source code, `test` means a split only beside `train`.
-        if len(kinds) > 1 and ("train" in kinds or depth == 0):
-            decided |= {file: roles[name] for file, name in names.items() if name in roles}
-    return decided
+    """Of the files that are held out. A split's word in a title, as in `the-acid-test`, holds nothing out."""
+    marks = {file: list(_marks(file)) for file in files}
+    trained = {mark for found in marks.values() for mark in found if mark.role == "train"}
+    beginnings, plain = {mark.before for mark in trained}, any(mark.bare for mark in trained)
+    # Such a folder holds a split of its own, whatever it is named.
+    split_inside = {mark.path[: slash.start()] for mark in trained for slash in re.finditer("/", mark.path)}
+    roles: dict[DataFile, str] = {}
+    for file, found in marks.items():
+        in_training_folder = False
+        for mark in (mark for mark in found if mark.path not in split_inside):
+            in_training_folder |= mark.role == "train"
+            if mark.role != "train" and (
+                mark.bare or (not in_training_folder and (plain or mark.before in beginnings))
+            ):
+                roles.setdefault(file, mark.role)
+    return roles if len(roles) < len(files) or len(set(roles.values())) > 1 else {}
 
 
 def _roles_of_version_1(files: Sequence[DataFile]) -> dict[DataFile, str]:
@@ -106,6 +109,8 @@ def choose(indexer: Indexer, data: Data, find: Finder) -> tuple[Files, Files]:
         train = [file for file in train if os.path.realpath(file.location) not in held_out] or train
     elif train and not (train := _apart(indexer, train, val)):
         raise _overlap(data)
+    if doubtful := [file.name for file in train if any(mark.role != "train" for mark in list(_marks(file))[-1:])]:
+        indexer.notices.append(f"{doubtful[0]} is trained on; if it should be held out, name it in data.val_path")
     indexer.split = train, val
     return train, val
 

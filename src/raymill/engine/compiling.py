@@ -1,4 +1,4 @@
-"""The model's repeated blocks through `torch.compile`: like blocks and all sizes of batch share one graph."""
+"""The model's repeated blocks through `torch.compile`: identical blocks and all sizes of batch share one graph."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from raymill.engine import hardware
 from raymill.engine.recipe import Batch
 
-# Takes the micro-batches, the share of the peak rate and the step's tokens.
+# Takes the micro-batches, the share of the peak learning rate and the step's tokens.
 type Work = Callable[[list[Batch], Tensor | float, Tensor | float], Tensor]
 
 _MOST_GRAPHS = 64

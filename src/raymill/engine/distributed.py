@@ -48,7 +48,7 @@ class World:
 
 @torch.no_grad()
 def shard(model: nn.Module, blocks: Sequence[nn.Module], world: World) -> None:
-    """Spreads the first worker's model, a tensor at a time. The other workers bring theirs on the meta device."""
+    """Spreads the main worker's model, a tensor at a time. The other workers bring theirs on the meta device."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

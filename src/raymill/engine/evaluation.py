@@ -63,7 +63,7 @@ def _loss_sums(evaluator: EvalStep, examples: Examples, micro_batch_size: int) -
 
 
 def _scores(evaluator: EvalStep, examples: Examples, group: int) -> dict[int, Scores]:
-    # Examples of like length finish together. Under FSDP all workers must make the same calls.
+    # Examples of similar length finish together. Under FSDP all workers must make the same calls.
     order = np.argsort(-examples.lengths.astype(np.int64), kind="stable")
     starts = range(0, len(order), group)
     mine = starts if evaluator.sharded else starts[evaluator.world.rank :: evaluator.world.size]

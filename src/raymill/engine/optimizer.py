@@ -169,7 +169,7 @@ def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def lr_factor(train: Train, step: int, steps: int) -> float:
-    """The share of the peak rate that a step uses. Steps count from 0, and none of them has rate 0."""
+    """The share of the peak learning rate that a step uses. Steps count from 0, and none of them has rate 0."""
     warmup = round(train.warmup * steps if train.warmup < 1 else train.warmup)
     if step < warmup:
         risen = step / warmup if train.warmup_from else (step + 1) / (warmup + 1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from raymill.ops.cpu import matmul, weight_gradient
 
-# Logits held at once. Fewer rows than 512 would leave the products waiting for the weights.
+# Logits held at once. Fewer rows than 512 would leave the matrix multiplications bound by memory.
 _CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28}
 _FEWEST_ROWS = 512
 

@@ -1,7 +1,7 @@
 """Where the examples lie in a flat run of tokens.
 
 `Segments` follows the lengths exactly, and so runs other kernels for each batch. `Bounds` and `Grid` describe a
-*steady* batch: it is filled up to round sizes, its shapes alone decide what runs, and so it compiles and replays.
+*static* batch: it is filled up to round sizes, its shapes alone decide what runs, and so it compiles and replays.
 """
 
 from dataclasses import dataclass
@@ -120,14 +120,14 @@ def _power_of_two(least: int) -> int:
 
 
 def static_bounds(lengths: np.ndarray) -> tuple[int, dict[str, np.ndarray]]:
-    """The tokens of a steady batch, and the arrays of its `Bounds`."""
+    """The tokens of a static batch, and the arrays of its `Bounds`."""
     tokens, longest = round_tokens(int(lengths.sum())), max(_TOKEN_STEP, int(lengths.max()))
     bounds = filled(np.cumsum([0, *lengths], dtype=np.int32), 1 + _power_of_two(len(lengths) + 1), tokens)
     return tokens, {"bounds": bounds, "longest": np.zeros(_power_of_two(longest), bool)}
 
 
 def static_grid(lengths: np.ndarray, most_slots: float) -> tuple[int, dict[str, np.ndarray]] | None:
-    """The tokens of a steady batch, and the arrays of its `Grid`. None if the lengths are too uneven for one bucket."""
+    """The tokens of a static batch, and the arrays of its `Grid`. None if the lengths are too uneven for one bucket."""
     longest = int(lengths.max())
     if len(lengths) * longest > most_slots:
         return None
@@ -137,7 +137,7 @@ def static_grid(lengths: np.ndarray, most_slots: float) -> tuple[int, dict[str, 
 
 
 def on_grid(lengths: np.ndarray, by_token: dict[str, np.ndarray]) -> dict[str, np.ndarray] | None:
-    """A steady batch of short examples, with zeros for the filler tokens. `real` tells the others from them."""
+    """A static batch of short examples, with zeros for the filler tokens. `real` tells the others from them."""
     if not (found := static_grid(lengths, max(_FEW_SLOTS, 4 * int(lengths.sum())))):
         return None
     tokens, layout = found

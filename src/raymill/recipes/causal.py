@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -100,8 +101,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         if getattr(self.config.model, "lora", None) and self.config.model.overrides:
             _refuse_overrides(self.config.model.overrides, spec, ModelSpec.open(self._key, self._weights or "", {}))
         if base and is_location(base):
-            stored = storage.join(RunFolder(self.config.output).assets, NOTES)
-            pin = spec.notes.get("base") or (storage.exists(stored) and storage.read_json(stored).get("base"))
+            pin = spec.notes.get("base") or (RunFolder(self.config.output).sound_asset(NOTES) or {}).get("base")
             spec.notes["base"] = pin or model_fingerprint(base)
         return spec
 
@@ -198,6 +198,11 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         if model.base:
             from raymill.models.causal import adapters
 
+            if (pin := model.notes.get("base")) and storage.name(model.base) == "model" and model.base.startswith("/"):
+                # Plain peft loads whatever lies at the base's path, so that path must outlast a lengthened run.
+                with suppress(OSError, InputError):
+                    RunFolder(storage.parent(model.base)).keep_model()
+                model.base = pinned_model(model.base, pin, lasting=True)
             adapters.save(model, folder)
         else:
             weights.save(model, folder, self._whole_dtype(model))

@@ -40,7 +40,7 @@ class Config(causal.Config):
     @model_validator(mode="before")
     @classmethod
     def _rate_of_full_fine_tuning(cls, values: Any) -> Any:
-        """An adapter's rate would wreck pretrained weights."""
+        """An adapter's learning rate would wreck pretrained weights."""
         model, train = (values.get(key, {}) if isinstance(values, dict) else None for key in ("model", "train"))
         if isinstance(model, dict) and isinstance(train, dict) and model.get("lora", {}) is None:
             random = model.get("from_scratch") or (

@@ -120,7 +120,7 @@ class RunFolder:
         return next(filter(None, map(Checkpoint.state, reversed(Checkpoint.all(self.checkpoints)))), None)
 
     def data_fingerprint(self) -> str:
-        return str(self.read_summary().get("data_fingerprint") or (self.newest_state() or {}).get("fingerprint"))
+        return str(self.read_summary().get("data_fingerprint") or (self.newest_state() or {}).get("fingerprint", ""))
 
     def validation_fingerprint(self) -> str | None:
         key = "validation_fingerprint"
@@ -130,10 +130,19 @@ class RunFolder:
         for location in (self.start, self.start_pin):
             storage.delete(location)
 
-    def keep_model(self, step: int) -> None:
-        """Before a finished run goes on. Adapters and other runs may rest on its model."""
-        if folders.is_whole(self.model):
-            folders.copy(self.model, f"{self.model}-{step}", ours=False)
+    def keep_model(self) -> None:
+        """As `model-N`, after a finished run's step or a sweep's best trial. Adapters and other runs may rest on it."""
+        summary = self.read_summary()
+        number = summary.get("best_trial") or (summary.get("status") in FINISHED and summary.get("steps"))
+        if number and folders.is_whole(self.model) and not folders.is_whole(kept := f"{self.model}-{int(number)}"):
+            folders.copy(self.model, kept, ours=False)
+
+    def sound_asset(self, name: str) -> Any:
+        """A JSON file among the assets, if it is there and as the latest checkpoint knows it."""
+        known = (self.newest_state() or {}).get("assets", {})
+        if name not in known or self.damaged_asset({name: known[name]}):
+            return None
+        return storage.read_json(storage.join(self.assets, name))
 
     def damaged_asset(self, hashes: Mapping[str, str]) -> str | None:
         now = asset_hashes(self.assets)

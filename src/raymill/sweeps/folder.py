@@ -107,8 +107,7 @@ class SweepFolder:
             if self.root.read_summary().get("best_trial") != number or not folders.is_whole(self.root.model):
                 if not folders.is_whole(best.folder.model):
                     raise InputError(f"{best.folder.model} is the best trial's model, and was removed")
-                if earlier := self.root.read_summary().get("best_trial"):
-                    self.root.keep_model(int(earlier))
+                self.root.keep_model()
                 folders.copy(best.folder.model, self.root.model)
                 config = read_values(best.folder.config) | {"output": self.root / "best"}
                 storage.write_bytes(self.root / "best.yaml", to_yaml(config).encode())

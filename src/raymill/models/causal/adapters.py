@@ -23,7 +23,7 @@ _PREFIX, _ADDED = "base_model.model.", ".token_adapter.trainable_tokens_delta"
 
 
 def _unfit_layers(lm: Any) -> list[str]:
-    """Those of other modalities, routers that return more than a product, and what Mamba's kernels read directly."""
+    """Those of other modalities, routers that return a tuple, and what Mamba's kernels read directly."""
     multimodal = spec.is_multimodal(lm.config)
     language = set(lm.get_decoder().modules() if multimodal else lm.modules())
     return [

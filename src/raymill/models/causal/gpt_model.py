@@ -36,7 +36,7 @@ def new_spec(config: Config, tokenizer: Any) -> ModelSpec:
         model_type = "gpt2"
         fields["n_inner"] = wide
     else:
-        # Qwen3 is LLaMA with normalised queries and keys, which bears a higher rate.
+        # Qwen3 is LLaMA with normalised queries and keys, which bears a higher learning rate.
         model_type = "qwen3_moe" if model.experts else "qwen3"
         fields |= {"num_key_value_heads": model.heads, "head_dim": model.hidden // model.heads}
         fields["intermediate_size"] = wide

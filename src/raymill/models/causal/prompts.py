@@ -20,7 +20,7 @@ def file_named(text: str) -> str | None:
     location = storage.resolve(text)
     if all(len(part.encode()) < 256 for part in text.split("/")) and storage.exists(location):
         return None if storage.is_folder(location) else location
-    if " " not in text and text.lower().endswith(_READ):
+    if " " not in text and text.lower().endswith((*_READ, ".csv", ".json")):
         raise InputError(f"{location} does not exist; {_LITERAL}")
     return None
 

@@ -1,4 +1,7 @@
-"""The student as an ONNX graph that takes the teacher's ids. It is written directly: tracing would take seconds."""
+"""The student as an ONNX graph that takes the teacher's ids.
+
+It is written directly, as `torch.onnx.export` takes over five seconds, and each run and trial saves twice.
+"""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Runs the teacher over rows of ids, in batches of like length, and writes their shards."""
+"""Runs the teacher over rows of ids, in batches of similar length, and writes their shards."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
