@@ -62,8 +62,9 @@ def timed(work: Callable[[], Any], device: str = "cpu") -> tuple[float, Any]:
 
 def train_rows(config: dict[str, Any], setting: Setting, by_command: bool = False) -> list[dict[str, float]]:
     """metrics.csv of a fresh run, through `raymill.train` or the command."""
-    import raymill
+    import raymill.process
 
+    raymill.process.claim()  # the allocator's settings, as the command has them
     output = setting.scratch / f"run-{time.monotonic_ns()}"
     keys = [f"output={output}", f"scale.device={setting.device}"]
     if setting.device == "cuda" and config["train"].get("max_steps") != 1:

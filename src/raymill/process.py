@@ -1,12 +1,27 @@
 """Settings for a process that is raymill's own: the command, or one of Ray's workers."""
 
+import ctypes
 import gc
 import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_is_ours = False
 
 
-def collect_less_often() -> None:
-    """Walking the objects of torch and transformers over and over would take a third of their import."""
-    gc.set_threshold(50_000)
+def claim() -> None:
+    """Marks this process as raymill's own. A program that calls raymill keeps its settings."""
+    global _is_ours
+    _is_ours = True
+    gc.set_threshold(50_000)  # collecting garbage would take a third of the import of torch and transformers
+
+
+def keep_freed_memory() -> None:
+    """For training on CPU: glibc hands large blocks back to the kernel, and each step would fault them in again."""
+    if _is_ours and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def allowed_threads(most: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from raymill import storage
+from raymill import process, storage
 from raymill.api.training import prepare_run
 from raymill.callbacks import defaults, trackers
 from raymill.callbacks.pruning import Rungs
@@ -57,6 +57,7 @@ def run_trial(
     number: int, recipe: Recipe[Any, Any], fingerprint: str, rungs: Rungs, context: TrialContext, mailbox: Any
 ) -> None:
     """The outcome goes to the trial's summary. If this raises, Tune calls it again in a new process."""
+    process.claim()
     folder = RunFolder(recipe.config.output)
     if folder.read_summary().get("status") == "failed":
         return

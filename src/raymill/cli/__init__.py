@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 
 import raymill
+from raymill import process
 from raymill.cli import prepare
 from raymill.errors import RaymillError
-from raymill.process import collect_less_often
 
 app = typer.Typer(help=raymill.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -139,7 +139,7 @@ def report(run: Annotated[str, typer.Argument(metavar="RUN", help="A run's or a 
 
 
 def main(arguments: list[str] | None = None) -> None:
-    collect_less_often()
+    process.claim()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "" if sys.stderr.isatty() else "1")
     try:
         app(arguments, prog_name="raymill")

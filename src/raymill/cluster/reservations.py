@@ -36,8 +36,8 @@ class Reservation:
 
 @contextmanager
 def asking(placement: Placement, count: int) -> Iterator[Reservation]:
-    seats = Reservation(placement, count)
+    reservation = Reservation(placement, count)
     try:
-        yield seats
+        yield reservation
     finally:
-        seats.release()
+        reservation.release()

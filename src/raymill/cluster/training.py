@@ -20,6 +20,7 @@ from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
+from raymill import process
 from raymill.cluster import reservations, resources
 from raymill.cluster.mailbox import POLL_SECONDS, open_mailbox, stop_orders
 from raymill.cluster.rendezvous import FileRendezvous
@@ -32,7 +33,6 @@ from raymill.engine.callback import Report
 from raymill.engine.distributed import World
 from raymill.engine.job import Host, Job
 from raymill.errors import Interrupted, RaymillError
-from raymill.process import collect_less_often
 from raymill.run.folder import RunFolder
 
 _WAITING_NOTICE_SECONDS = 60
@@ -63,7 +63,7 @@ def _lost_contact(error: Exception) -> bool:
 def _work(shared: "ray.ObjectRef[Job]", placement: Placement, mailbox: Any) -> None:
     """One worker's life. The outcome goes to the mailbox, as Ray would bury it in a traceback."""
     ray.get(mailbox.post.remote(Report()))  # fails if the driver has given up waiting for this worker
-    collect_less_often()
+    process.claim()
     job = ray.get(shared)
     torch.set_num_threads(placement.threads)
     try:

@@ -95,7 +95,7 @@ class Data(config.Data):
 
 class Train(config.Train):
     added_lr: PositiveFloat | None = None
-    """The peak learning rate of the embedding rows of added tokens; by default `lr`, and in a pretrained model at least 1e-3."""
+    """The peak learning rate of added tokens' embeddings; by default `lr`, and if pretrained at least 1e-3."""
 
 
 class Generate(config.Section):

@@ -1,6 +1,5 @@
 """The device, the precision that suits it, and how the process is set up for it."""
 
-import ctypes
 import gc
 import platform
 from contextlib import AbstractContextManager
@@ -14,7 +13,6 @@ from raymill.errors import InputError
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # About what a worker and its readers take before they hold a model.
 _WORKER_BYTES = 1 << 30
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def local_device(wanted: str) -> torch.device:
@@ -48,14 +46,6 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
     enabled = dtype != torch.float32
     return torch.autocast(device.type, dtype if enabled else None, enabled)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, and a CPU step would fault all its tensors in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def start_afresh(device: torch.device, share: float) -> None:

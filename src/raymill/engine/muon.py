@@ -46,6 +46,6 @@ def muon_step(
         torch._foreach_mul_(list(weights), 1 - go * (lr * decay))
     for (_, columns), pairs in shapes.items():
         targets, directions = zip(*pairs, strict=True)
-        # At this size an update has the root mean square of a typical AdamW update, so both take the same learning rate.
+        # Scaled to the root mean square of a typical AdamW update, so that both take the same learning rate.
         updates = orthogonalise(torch.cat(directions)).mul_(go * (lr * 0.2 * columns**0.5))
         torch._foreach_sub_(list(targets), updates.split([len(target) for target in targets]))

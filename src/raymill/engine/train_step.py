@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from raymill import folders
+from raymill import folders, process
 from raymill.data.examples import Arrays
 from raymill.data.loading import Step
 from raymill.engine import cuda_graphs, distributed, hardware
@@ -54,7 +54,7 @@ class EvalStep:
         self.recipe, self.world, self.sharded = recipe, world, sharded
         self.dtype = hardware.compute_dtype(recipe.config.train.precision, world.device)
         if world.device.type == "cpu":
-            hardware.keep_freed_memory()
+            process.keep_freed_memory()
         else:  # SDPA and `varlen_attn` prefer cuDNN, which builds a plan for each new shape, and batches keep changing
             torch.backends.cuda.enable_cudnn_sdp(False)
         seed_torch(recipe.config.seed, 0)
@@ -157,8 +157,8 @@ class TrainStep(EvalStep):
         device, batches = self.world.device, []
         fills = self.compiles or (self._graphs and len(step.micro_batches) == 1)
         for arrays in step.micro_batches:
-            steady = self.recipe.steady(self.model, arrays, device, self.dtype) if fills else None
-            batches.append(Batch(steady or arrays, device, steady is not None))
+            static = self.recipe.steady(self.model, arrays, device, self.dtype) if fills else None
+            batches.append(Batch(static or arrays, device, static is not None))
         if device.type == "cuda":
             with torch.cuda.device(device):  # or pinning would open the first GPU too
                 for batch in batches:

@@ -61,8 +61,8 @@ class Seq2Seq(Recipe[Config, Transcriber]):
 
     @override
     def steady(self, model: Transcriber, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
-        steady = on_grid(arrays["label_lengths"], {name: arrays[name] for name in ("tokens", "labels")})
-        return steady and steady | {"frames": arrays["frames"]}
+        static = on_grid(arrays["label_lengths"], {name: arrays[name] for name in ("tokens", "labels")})
+        return static and static | {"frames": arrays["frames"]}
 
     @override
     def save(self, model: Transcriber, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The embedding rows of added tokens, as weights of their own: they have their own learning rate, and train under LoRA."""
+"""The embeddings of added tokens, as separate weights: they have their own learning rate, and train under LoRA."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -11,7 +11,7 @@ from raymill.models.t5.model import Transcriber
 from raymill.ops.cpu import matmul
 from raymill.sources.frames.notes import EOS
 
-# Beams in one search: enough rows for fast matrix multiplications. It is fixed, so that the hardware does not change a result.
+# Beams in one search: enough for fast matrix multiplications, and fixed so that the hardware changes no result.
 _ROWS = 512
 _MOST_SEGMENTS = 128
 
