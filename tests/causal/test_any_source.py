@@ -1,5 +1,6 @@
 """Each source of tokens trains under each causal recipe."""
 
+import json
 import math
 
 import pytest
@@ -40,3 +41,13 @@ def test_it_trains_evaluates_and_generates(recipe, kind, tmp_path):
     assert math.isfinite(summary.get("val_wer", math.nan)) == (kind == "speech")
     if kind == "songs":
         assert raymill.generate(tmp_path / "run", ["artist:a tempo:90"])[0].startswith("artist:a\ntempo:90")
+
+
+def test_gpt_takes_neither_a_stray_zip_for_speech_nor_source_code_for_a_split(tmp_path):
+    for name in ("wiki-train.txt", "wiki-train.zip", "code/a.py", "code/eval.py", "code/test/b.py"):
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "data" / name).write_text(f"{name} and more words\n" * 200)
+    for run, path, count in (("text", "data", 1), ("code", "data/**/*.py", 3)):
+        values = {"recipe": "gpt", "output": str(tmp_path / run), "data": {"path": str(tmp_path / path)}}
+        raymill.train(values, ["train.max_steps=1", "generate.length=1"])
+        assert len(json.loads((tmp_path / run / "data_files.json").read_text())["training"]) == count

@@ -82,3 +82,27 @@ def test_early_stopping_goes_by_the_best_metric(metric, best, tmp_path):
     row = best((row for row in rows(tmp_path / "run") if metric in row), key=lambda row: row[metric])
     assert (summary["weights_step"], summary["steps"]) == (row["step"], row["step"] + 4)
     assert summary[metric] == pytest.approx(row[metric])
+
+
+def test_a_careless_callback_costs_neither_dropout_nor_steps(tmp_path):
+    class Careless(raymill.Callback):
+        def on_step(self, run):
+            run.model.eval()
+            run.log({"flag": True, "tensor": torch.ones(1)})
+
+        def on_end(self, run):
+            raise ConnectionError
+
+    raymill.train(values(tmp_path, "unbroken", "model.dropout=0.3"))
+    config = values(tmp_path, "run", "model.dropout=0.3", "train.checkpoint_every=100")
+    with pytest.raises(ConnectionError):
+        raymill.train(config, callbacks=[Careless()])
+    raymill.train(config, callbacks=[count := Count()])
+    assert count.calls == 0 and rows(tmp_path / "run")[0]["flag"] == 1
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_callback_starts_before_it_hears_of_an_evaluation(tmp_path):
+    raymill.train(config := values(tmp_path, "run", *CONSTANT), ["train.epochs=1"])
+    raymill.train(config, ["train.epochs=2"], callbacks=[count := Count()])
+    assert count.hooks == [("start", 5), ("evaluate", 5, 11), ("end", 10)]

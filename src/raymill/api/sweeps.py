@@ -1,5 +1,6 @@
 """`raymill sweep`: check the space, hand the trials to Ray Tune, and keep the best."""
 
+import copy
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,7 @@ from raymill.config.loading import ConfigSource, to_yaml
 from raymill.data.fingerprints import Mapper
 from raymill.data.index import version_of
 from raymill.engine.callback import Callback
-from raymill.errors import InputError, Interrupted, RaymillError
+from raymill.errors import InputError, Interrupted, RaymillError, blame
 from raymill.reporting.page import write_report
 from raymill.run import lock as ownership
 from raymill.run.folder import FINISHED, RunFolder
@@ -172,6 +173,8 @@ def sweep(config: ConfigSource, overrides: Sequence[str] = (), *, callbacks: Seq
     base, root = request.recipe.config, RunFolder(request.recipe.config.output)
     trackers.check_installed(base)
     defaults.of_user(base, callbacks)
+    with blame("callbacks: one cannot be copied for each trial", TypeError):
+        copy.deepcopy(callbacks)
     root.check_free_or_run(sweep=True)
     with ExitStack() as stack:
         mapper = mapper_for(base, stack)

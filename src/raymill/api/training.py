@@ -213,6 +213,7 @@ def train(
     folder.check_free_or_run()
     trackers.check_installed(recipe.config)
     callbacks = defaults.of_user(recipe.config, callbacks)
+    in_workers = defaults.around(defaults.for_workers(callbacks, copied=uses_ray(recipe.config)))
     with ExitStack() as stack:
         display, mapper = stack.enter_context(closing(ProgressBar())), mapper_for(recipe.config, stack)
         owner = stack.enter_context(ownership.own(folder.location))
@@ -221,7 +222,7 @@ def train(
             return job
         with recording_failure(folder), trackers.Trackers(job.config, display.say) as tracking:
             report = partial(broadcast, [display, tracking, *callbacks])
-            summary = _run(replace(job, callbacks=defaults.around(callbacks)), report)
+            summary = _run(replace(job, callbacks=in_workers), report)
         write_report(folder)
         return summary
 

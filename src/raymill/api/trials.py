@@ -37,10 +37,10 @@ class TrialContext:
     callbacks: Sequence[Callback] = ()
 
 
-def _train(number: int, job: Job, context: TrialContext, mailbox: Any) -> None:
+def _train(number: int, job: Job, listeners: Sequence[Callback], context: TrialContext, mailbox: Any) -> None:
     def report(news: Report) -> None:
         mailbox.post.remote((number, news))
-        broadcast([tracking, *job.callbacks], news)
+        broadcast([tracking, *listeners], news)
 
     tracking = trackers.Trackers(job.config, lambda notice: report(Report(notices=[notice])))
     with stop_orders(mailbox) as ordered, tracking:
@@ -68,8 +68,9 @@ def run_trial(
             job = prepare_run(recipe, owner, lambda _: None, map_in_processes, version=version_of(fingerprint))
             if isinstance(job, Job):
                 RunFolder(storage.parent(rungs.folder)).check_same_data(fingerprint, job.fingerprint)
-                callbacks = defaults.around([*defaults.of_user(job.config, copy.deepcopy(context.callbacks)), rungs])
-                _train(number, replace(job, callbacks=callbacks), context, mailbox)
+                own = defaults.of_user(job.config, copy.deepcopy(context.callbacks))
+                callbacks = defaults.around([*defaults.for_workers(own, copied=job.config.scale.workers > 1), rungs])
+                _train(number, replace(job, callbacks=callbacks), own, context, mailbox)
     except RaymillError as error:
         facts = {"status": status_of(error), "error": str(error), "bad_input": isinstance(error, InputError)}
         folder.write_summary(facts)

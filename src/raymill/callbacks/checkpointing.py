@@ -17,6 +17,8 @@ class Checkpoints(Callback):
             run.save()
             self._saved_at = run.clock
 
+
+class LastCheckpoint(Callback):
     def on_end(self, run: Run) -> None:
         run.save()
 

@@ -1,5 +1,6 @@
 """The callbacks that every run has, in the order in which they run."""
 
+import copy
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -8,8 +9,8 @@ from pathlib import Path
 import torch
 
 from raymill import storage
-from raymill.callbacks.checkpointing import Checkpoints, EarlyStopping
-from raymill.callbacks.evaluation import Evaluate, Preview
+from raymill.callbacks.checkpointing import Checkpoints, EarlyStopping, LastCheckpoint
+from raymill.callbacks.evaluation import CatchUp, Evaluate, Preview
 from raymill.callbacks.final_model import FinalModel
 from raymill.config import Config
 from raymill.config.loading import import_class
@@ -80,6 +81,15 @@ def of_user(config: Config, given: Sequence[Callback]) -> list[Callback]:
         return [*(import_class(name, Callback)() for name in config.train.callbacks), *given]
 
 
+def for_workers(callbacks: Sequence[Callback], copied: bool) -> list[Callback]:
+    """Without those that only hear reports. The others may be `copied` to other processes."""
+    hooks = [name for name in vars(Callback) if name.startswith("on_") and name != "on_report"]
+    chosen = [each for each in callbacks if any(getattr(type(each), n) is not getattr(Callback, n) for n in hooks)]
+    with blame("callbacks: one cannot be sent to the workers; open files and connections in `on_start`", TypeError):
+        return copy.deepcopy(chosen) if copied else chosen
+
+
 def around(others: Sequence[Callback]) -> list[Callback]:
-    """The others see a step's evaluation, and come before its row is written and its checkpoint saved."""
-    return [Evaluate(), EarlyStopping(), *others, Preview(), Log(), Checkpoints(), Compile(), Profile(), FinalModel()]
+    """The others see a step's evaluation, come before its row and its checkpoint, and end after the last is saved."""
+    before = [evaluator := Evaluate(), EarlyStopping(), LastCheckpoint()]
+    return [*before, *others, CatchUp(evaluator), Preview(), Log(), Checkpoints(), Compile(), Profile(), FinalModel()]

@@ -31,10 +31,6 @@ class Evaluate(Callback):
             train.best_metric != "val_loss" and train.best_metric not in evaluate(run.trainer, one, 1, None).metrics
         )
         self._scoring = run.scoring if decodes or (run.scoring and run.scoring.periodic) else None
-        if progress.evaluated_step < run.step:  # the run has been made longer, and had its end here
-            self.on_step(run)
-            if run.improved is not None:
-                run.save()
 
     def on_step(self, run: Run) -> None:
         if run.job.corpus.val and run.step < run.steps and run.step % self._every == 0:
@@ -52,6 +48,18 @@ class Evaluate(Callback):
         value = metrics[name] * (-1 if name != "val_loss" and run.job.recipe.goals[name].mode == "max" else 1)
         run.improved, run.progress.evaluated_step = value if run.progress.is_best(value) else None, run.step
         run.call("on_evaluate", metrics)
+
+
+class CatchUp(Callback):
+    """A run that was made longer had its end where it resumes, and may lack the evaluation that is due there."""
+
+    def __init__(self, evaluator: Evaluate) -> None:
+        self._evaluator = evaluator
+
+    def on_start(self, run: Run) -> None:
+        if run.progress.evaluated_step < run.step:
+            self._evaluator.on_step(run)
+            run.save()
 
 
 class Preview(Callback):

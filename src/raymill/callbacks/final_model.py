@@ -18,6 +18,7 @@ from raymill.run.checkpoints import Checkpoint
 
 class FinalModel(Callback):
     def on_start(self, run: Run) -> None:
+        run.callback_states()  # one that cannot be saved fails now
         if run.is_main:
             run.trainer.try_saving(run.assets)
 

@@ -25,6 +25,7 @@ _DESCRIPTIONS = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|(dataset(_infos?|_dict)?|state|prepare|raymill-shards|_dadagp_all_\w+)\.json"
     r"|manifest\.jsonl|vocab\.txt|token_id_map\.npy"
 )
+_DATA = re.compile(r"\.(jsonl?|ndjson|parquet|arrow|npz|te?xt|tfrec\w*|records?)\b|-of-\d")
 _NAMED = 3
 
 
@@ -54,6 +55,8 @@ def _roles(files: Sequence[DataFile]) -> dict[DataFile, str]:
     split_inside = {mark.path[: slash.start()] for mark in trained for slash in re.finditer("/", mark.path)}
     roles: dict[DataFile, str] = {}
     for file, found in marks.items():
+        if not (trained or _DATA.search(file.name.lower())):  # source code has `test/` and `eval.py` too
+            continue
         in_training_folder = False
         for mark in (mark for mark in found if mark.path not in split_inside):
             in_training_folder |= mark.role == "train"

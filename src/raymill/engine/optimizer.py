@@ -1,5 +1,6 @@
 """The learning rate of each step, and the update. Clipping and skipping a step are decided on the device."""
 
+import copy
 import inspect
 import json
 import math
@@ -37,7 +38,8 @@ def _construct(train: Train, groups: list[dict[str, Any]]) -> torch.optim.Optimi
     kind = import_class(train.optimizer, torch.optim.Optimizer)
     if "weight_decay" not in inspect.signature(kind).parameters:
         groups = [{key: value for key, value in group.items() if key != "weight_decay"} for group in groups]
-    return kind(groups, lr=train.lr, **train.optimizer_args)  # type: ignore[call-arg]
+    changed = train.betas != Train.model_fields["betas"].default and "betas" in inspect.signature(kind).parameters
+    return kind(groups, lr=train.lr, **({"betas": train.betas} if changed else {}) | train.optimizer_args)  # type: ignore[call-arg,arg-type]
 
 
 def check(config: Config) -> None:
@@ -99,10 +101,18 @@ class Optimizer:
 
     def scalars(self) -> dict[str, Any] | None:
         """What an optimizer class keeps besides tensors: for each weight, and in its groups."""
-        return self._other and {  # type: ignore[return-value]
-            "weights": {name: _numbers(values) for name, values in self._other_state().items()},
-            "groups": [_numbers(group) for group in self._other.param_groups],
+        if not self._other:
+            return None
+        scalars = {
+            "weights": {
+                name: {k: v for k, v in values.items() if not torch.is_tensor(v)}
+                for name, values in self._other_state().items()
+            },
+            "groups": [
+                {k: v for k, v in group.items() if isinstance(v, int | float)} for group in self._other.param_groups
+            ],
         }
+        return copy.deepcopy(scalars)
 
     def restore(self, scalars: dict[str, Any] | None) -> None:
         """Before a checkpoint's tensors are loaded. An optimizer class makes its state in its first step."""
@@ -162,10 +172,6 @@ class Optimizer:
                 found_inf=skipped,
                 **settings,
             )
-
-
-def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if isinstance(value, int | float)}
 
 
 def lr_factor(train: Train, step: int, steps: int) -> float:

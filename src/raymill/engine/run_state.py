@@ -1,6 +1,7 @@
 """A run in progress, as one worker and its callbacks see it."""
 
 import json
+import re
 import time
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -51,7 +52,6 @@ class Run:
         self._rows: list[dict[str, float]] = []  # for metrics.csv
         self._writer, self.cleanup = CheckpointWriter(job, self.trainer), ExitStack()
         self.cleanup.callback(self._writer.close)
-        self._callback_states()  # a state that cannot be saved fails now
 
     @property
     def step(self) -> int:
@@ -74,6 +74,10 @@ class Run:
 
     def log(self, values: dict[str, float]) -> None:
         """Adds numbers to this step's row of metrics.csv, and so to the trackers. The main worker's count."""
+        if bad := [name for name in values if not re.fullmatch(r"[\w./@ -]+", str(name))]:
+            raise InputError(f"run.log: {bad[0]!r} should be a name of letters, digits, spaces and _./@-")
+        with blame("run.log: values should be numbers", TypeError, ValueError, RuntimeError):
+            values = {str(name): value if type(value) is int else float(value) for name, value in values.items()}
         if row := self._unread[-1][0] if self._unread else self._rows[-1] if self._rows else None:
             row |= values
         elif self.is_main and self.step:
@@ -152,7 +156,8 @@ class Run:
         if self.improved is not None:
             self.progress.best_step, self.progress.best_loss = self.step, self.improved
         if self.step != self.saved_step:
-            state = {"progress": asdict(self.progress), "callbacks": self._callback_states()}
+            self.progress.stopped = bool(self.world.maximum(self.progress.stopped)[0])
+            state = {"progress": asdict(self.progress), "callbacks": self.callback_states()}
             self._writer.save(state | {"optimizer": self.trainer.optimizer.scalars()}, self._log.content())
         self.saved_step, self.save_requested = self.step, False
 
@@ -176,7 +181,7 @@ class Run:
         names = [type(callback).__qualname__ for callback in self.job.callbacks]
         return {f"{name} {names[:at].count(name)}": self.job.callbacks[at] for at, name in enumerate(names)}
 
-    def _callback_states(self) -> dict[str, Any]:
+    def callback_states(self) -> dict[str, Any]:
         states = {name: state for name, callback in self._named_callbacks().items() if (state := callback.state_dict())}
         with blame("a callback's state_dict should hold JSON values", TypeError, ValueError):
             return dict(json.loads(json.dumps(states)))

@@ -167,6 +167,8 @@ class TrainStep(EvalStep):
 
     def step(self, step: Step[Batch], lr_factor: float) -> Tensor:
         """Trains on this worker's share. Returns the whole step's loss, its gradient norm, and 1 if it was skipped."""
+        if not self.model.training:  # a callback has left it in eval mode
+            self.model.train()
         seed_torch(self.recipe.config.seed, 1, step.number, self.world.rank)
         work = partial(self._step, step.real)
         run = partial(self._graphs.run, work) if self._graphs else work

@@ -87,7 +87,10 @@ def find(indexer: Indexer, key: str, location: str, data: Data, preferred: Kind)
     records, plain = with_suffix(files, tables.SUFFIXES), with_suffix(files, (".txt",))
     first = first_record(records, [data.path_column, data.text_column, "messages", "completion"])
     # By the first record too, so that a speech corpus without its zips is not read as text.
-    if with_suffix(speech_corpus.shards(files), (".zip",)) or data.path_column in first:
+    by_names = preferred == "records" and (
+        with_suffix(speech_corpus.shards(files), (".zip",)) or data.path_column in first
+    )
+    if by_names or (indexer.version > 1 and data.path_column in first and data.text_column not in first):
         return _speech(key, files, data.locales)
     may_be_songs = preferred == "songs" or (indexer.version > 1 and not records)
     if may_be_songs and _named(files, songs.METADATA):
