@@ -1,6 +1,7 @@
 """A recipe for nodes that only declare GPUs: it computes on the CPU, and notes what Ray gave it."""
 
 import os
+from pathlib import Path
 
 import ray
 import regression
@@ -18,7 +19,7 @@ class Regression(regression.Regression):
 
     def save(self, model, folder):
         # `model.width` trials must get this far together.
-        (folder.parent / "arrived").touch()
-        wait_for(lambda: len(list(folder.parent.parent.glob("*/arrived"))) == self.config.model.width)
+        (run := Path(self.config.output)).joinpath("arrived").touch()
+        wait_for(lambda: len(list(run.parent.glob("*/arrived"))) == self.config.model.width)
         claim = ray.get_runtime_context().get_assigned_resources()["GPU"]
         return super().save(model, folder) | {"gpus": os.environ["CUDA_VISIBLE_DEVICES"], "claim": claim}
