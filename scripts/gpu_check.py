@@ -42,7 +42,7 @@ PARTS = {
 def run(arguments: list[str]) -> tuple[bool, list[str]]:
     """Whether it passed, and its results. All that it prints also goes to stderr."""
     paths = [str(ROOT / "src"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1", "PYTEST_ADDOPTS": ""}
     line = [sys.executable, "-m", *arguments]
     with subprocess.Popen(line, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True, start_new_session=True) as part:
         try:
