@@ -84,8 +84,8 @@ def test_replayed_steps_give_the_plain_curve(config, recordings, tmp_path):
 
 @pytest.mark.parametrize(
     "config, kinds_of_block",
-    # A causal model's last block can keep to the labelled rows, and seq2seq has two stacks.
-    [("multipack with flash", 2), ("distill", 1), ("lora", 2), ("seq2seq", 2), ("gpt", 2)],
+    # A causal model's last block can keep to the labelled rows, seq2seq has two stacks, and cross-entropy is one more.
+    [("multipack with flash", 3), ("distill", 1), ("lora", 3), ("seq2seq", 3), ("gpt", 3)],
     indirect=["config"],
 )
 def test_blocks_compile_whole_and_once(config, kinds_of_block, traced, tmp_path):
@@ -99,7 +99,7 @@ def test_compiled_blocks_are_recomputed_and_take_micro_batches(plain, traced, tm
     overrides = "train.compile=true", "train.gradient_checkpointing=true", "train.micro_batch_size=7"
     config = plain("gpt")
     raymill.train(config, [f"output={tmp_path}", *overrides])
-    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (2, {})
+    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (3, {})
     assert_same_curve(tmp_path, config["output"])
 
 

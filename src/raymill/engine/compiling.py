@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from contextvars import ContextVar
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -43,6 +44,23 @@ def _settings() -> Iterator[None]:
         yield
 
 
+_current: ContextVar["CompiledBlocks | None"] = ContextVar("compiled_blocks", default=None)
+
+
+def fused[F: Forward](function: F) -> F:
+    """A function of tensors whose first dimension varies. It is compiled in the passes whose blocks are."""
+
+    @wraps(function)
+    def call(*tensors: torch.Tensor, **options: Any) -> Any:
+        if (blocks := _current.get()) is None:
+            return function(*tensors, **options)
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return blocks.call(function, None, *tensors, **options)
+
+    return call  # type: ignore[return-value]
+
+
 class CompiledBlocks:
     """Only passes inside `used` are compiled, so that evaluation and generation never wait for the compiler."""
 
@@ -51,25 +69,26 @@ class CompiledBlocks:
         self._insist, self._in_use, self._failed = insist, False, False
         self._compiled: dict[Forward, Forward] = {}
         for block in blocks:
-            block.forward = partial(self._forward, block.forward)
+            block.forward = partial(self.call, block.forward, True)
 
     @contextmanager
     def used(self) -> Iterator[None]:
         """Around a forward pass and its backward pass, which may repeat it."""
-        self._in_use = True
+        self._in_use, token = True, _current.set(self)
         try:
             yield
         finally:
             self._in_use = False
+            _current.reset(token)
 
-    def _forward(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    def call(self, forward: Forward, dynamic: bool | None, /, *args: Any, **kwargs: Any) -> Any:
         # After a failure, the blocks that work stay compiled: gradient checkpointing must repeat what they did.
         if not self._in_use or (self._failed and forward not in self._compiled):
             return forward(*args, **kwargs)
         if not (self.ran or self._failed):
             torch.compiler.reset()  # a sweep's earlier trials would count towards the limit of recompilations
         if forward not in self._compiled:
-            self._compiled[forward] = torch.compile(forward, dynamic=True, backend=BACKEND)
+            self._compiled[forward] = torch.compile(forward, dynamic=dynamic, backend=BACKEND)
         try:
             with _settings():
                 result = self._compiled[forward](*args, **kwargs)

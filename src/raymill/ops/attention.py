@@ -57,10 +57,8 @@ def _flash(
 ) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn  # which takes a second
 
-    groups = query.shape[1] // key.shape[1]
-    shared = {"enable_gqa": True} if groups > 1 and "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
-    if groups > 1 and not shared:
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    # Before torch had this argument, heads shared keys without being asked.
+    shared = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
     bounds, longest = segments.bounds, segments.longest
     return varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=reach, **shared)  # type: ignore[arg-type,return-value]
 

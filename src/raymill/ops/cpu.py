@@ -96,7 +96,11 @@ def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
     plain = values.is_cpu and values.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if plain and not torch.compiler.is_compiling():
         return _RMSNorm.apply(values, weight, eps)
-    return nn.functional.rms_norm(values, weight.shape, weight.to(values.dtype), eps)
+    # Autocast would widen the input, and each layer that reads the result would then narrow it again.
+    kind = values.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else values.dtype
+    with torch.autocast(kind, enabled=False):
+        return nn.functional.rms_norm(values, weight.shape, weight.to(values.dtype), eps).to(dtype)
 
 
 class RMSNorm(nn.Module):

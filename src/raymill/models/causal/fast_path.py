@@ -1,5 +1,6 @@
 """What makes a transformers model quick on a flat run of examples, and which architectures allow it."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -79,6 +80,22 @@ class _Conv1D(Conv1D):
         return linear(x, self.weight.T, self.bias)
 
 
+def _adapted(layer: Any, x: Tensor) -> Tensor:
+    """peft's LoRA layer without its casts to fp32, and with the sum inside the adapter's matrix multiplication."""
+    if layer.merged or layer.disable_adapters:
+        return type(layer).forward(layer, x)
+    rows = x.flatten(0, -2)
+    result = layer.base_layer(rows)
+    narrow = layer.lora_A["default"](layer.lora_dropout["default"](rows))
+    result = result.addmm_(narrow, layer.lora_B["default"].weight.T.to(result.dtype), alpha=layer.scaling["default"])
+    return result.unflatten(0, x.shape[:-1])
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    is_linear = type(layer).__module__.startswith("peft.tuners.lora") and type(layer).__name__.startswith("Linear")
+    return is_linear and not layer.lora_variant and layer.lora_B["default"].bias is None
+
+
 def swap_layers(lm: nn.Module) -> None:
     """Quicker layers with the same weights, names and results."""
     quicker: dict[type, type] = {nn.Linear: Linear, nn.Dropout: Dropout, Conv1D: _Conv1D}
@@ -86,6 +103,8 @@ def swap_layers(lm: nn.Module) -> None:
         for name, layer in parent.named_children():
             if type(layer) in quicker:
                 layer.__class__ = quicker[type(layer)]
+            elif _is_plain_lora(layer):
+                layer.forward = MethodType(_adapted, layer)
             elif type(layer) is NewGELUActivation:
                 setattr(parent, name, nn.GELU("tanh"))
             elif type(layer).__name__ in _PLAIN_NORMS:
