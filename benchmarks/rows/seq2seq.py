@@ -43,7 +43,7 @@ def opened(setting: Setting, start: str | None) -> tuple[Any, Any, list[Any]]:
     from raymill.api.loading import load_recipe
     from raymill.data.index import Indexer
     from raymill.engine.distributed import World
-    from raymill.engine.train_step import EvalStep
+    from raymill.engine.eval_step import EvalStep
 
     recipe = load_recipe(config(setting, "batch.tfrecord"))
     recipe.start = start

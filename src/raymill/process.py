@@ -13,6 +13,8 @@ def claim() -> None:
     """Marks this process as raymill's own. A program that calls raymill keeps its settings."""
     global _is_ours
     _is_ours = True
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # batches of changing sizes would fragment a GPU's memory
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     gc.set_threshold(50_000)  # collecting garbage would take a third of the import of torch and transformers
 
 

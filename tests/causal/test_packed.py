@@ -18,11 +18,32 @@ from raymill.sources import tokens
 VOCAB = 50
 EXPERTS = {"num_experts_per_tok": 2}
 WINDOW = {"sliding_window": 5}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
+HYBRID = QWEN | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
 FIELDS = {
+    "gemma4_text": QWEN
+    | WINDOW
+    | {"num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2, "num_kv_shared_layers": 2}
+    | {
+        "global_head_dim": 16,
+        "final_logit_softcapping": 2.0,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 8,
+    },
+    "gpt_oss": QWEN | WINDOW | EXPERTS | {"num_local_experts": 4},
+    "olmo3": QWEN | WINDOW | MIXED,
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID
+    | EXPERTS
+    | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
     "cohere": QWEN,
     "gemma": QWEN,
     "gemma2": QWEN | WINDOW | {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 2.0},
-    "gemma3_text": QWEN | WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3_text": QWEN | WINDOW | MIXED,
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": SHAPE,
     "granite": QWEN | {"logits_scaling": 4.0, "attention_multiplier": 0.5, "embedding_multiplier": 3.0},
@@ -100,7 +121,9 @@ def test_fast_path(model_type, prompt_share, tmp_path):
 
 
 @pytest.mark.parametrize("prompt_share, flash", [(0, False), (0.7, False), (0.05, True), (0.7, True)])
-@pytest.mark.parametrize("model_type", sorted(FIELDS.keys() - {"mixtral", "qwen3_moe"}))
+@pytest.mark.parametrize(
+    "model_type", sorted(FIELDS.keys() - {"mixtral", "qwen3_moe", "gpt_oss", "qwen3_5_text", "qwen3_5_moe_text"})
+)
 def test_a_steady_batch_changes_nothing_and_needs_no_host(model_type, prompt_share, flash, tmp_path, monkeypatch):
     lm, pack = new_model(model_type, FIELDS[model_type]), examples(prompt_share, (90, 81, 70, 35))
     layout = "bounds" if flash and model_type not in ("gpt2", "gemma2") else "slots"  # dropout, and capped scores
@@ -108,9 +131,18 @@ def test_a_steady_batch_changes_nothing_and_needs_no_host(model_type, prompt_sha
         assert_equals_each_alone(lm, pack, tmp_path, layout=layout)
 
 
-def test_a_very_uneven_pack_is_not_padded_to_one_bucket(tmp_path):
-    model = CausalLM(new_model("qwen3", QWEN), tmp_path)
-    assert model.steady(tokens.collate(examples(0)), torch.device("cpu"), torch.float32) is None
+@pytest.mark.parametrize("lengths", [(300, 90, 23, 22, 9, 2, 2), (40, 40, 40, 3), (3, 200, 17), (2,)])
+def test_any_pack_has_a_static_shape_without_flash_attention(lengths, tmp_path):
+    assert_equals_each_alone(new_model("qwen3", QWEN), examples(0.4, lengths), tmp_path, layout="slots")
+
+
+def test_trained_experts_multiply_in_16_bits(tmp_path):
+    model = CausalLM(new_model("mixtral", FIELDS["mixtral"]), tmp_path).train()
+    with torch.autocast("cpu", torch.bfloat16), cuda_on_cpu.Listener() as heard:
+        loss = model(Batch(tokens.collate(examples(0)), torch.device("cpu")))["loss"]
+    assert {args[1].dtype for op, args, *_ in heard.calls if "grouped_mm" in str(op)} == {torch.bfloat16}
+    loss.backward()
+    assert all(weight.grad.dtype == torch.float32 and weight.grad.any() for weight in model.parameters())
 
 
 @pytest.mark.parametrize("model_type", SLOW)
@@ -130,7 +162,7 @@ def test_qwen3_at_its_real_width(tmp_path):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("model_type", ["qwen3", "llama", "gpt2", "mistral", "gemma2"])
+@pytest.mark.parametrize("model_type", ["qwen3", "gpt2", "mistral", "gemma2", "gemma4_text", "gpt_oss", "qwen3_5_text"])
 def test_on_cuda(model_type, dtype, tmp_path):
     lm = new_model(model_type, FIELDS[model_type])
     assert_equals_each_alone(lm, examples(0.5), tmp_path, "cuda", dtype, 0.15 if dtype else 1e-3)

@@ -1,21 +1,26 @@
 """Compiled blocks and CUDA graphs give the plain curve, and a step never waits for the device."""
 
+import json
 import os
 import re
 import subprocess
 import sys
 from contextlib import nullcontext
+from itertools import pairwise
 from pathlib import Path
 from unittest.mock import Mock
 
 import cuda_on_cpu
 import five
 import pytest
+import tiny
 import torch
+from functorch.compile import make_boxed_func
 from support import assert_same_curve, rows
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 from torch._functorch.compilers import nop
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import raymill
 from raymill.api.loading import load_recipe
@@ -24,6 +29,7 @@ from raymill.data.loading import Loader, ahead
 from raymill.engine import compiling, cuda_graphs
 from raymill.engine.distributed import World
 from raymill.engine.train_step import TrainStep
+from raymill.ops import attention
 
 CASES = [*five.RECIPES, "multipack with flash", "lora with flash"]
 
@@ -103,44 +109,77 @@ def test_compiled_blocks_are_recomputed_and_take_micro_batches(plain, traced, tm
     assert_same_curve(tmp_path, config["output"])
 
 
-def test_a_run_that_proves_long_compiles_and_records_again(plain, recordings, monkeypatch, tmp_path):
-    monkeypatch.setattr(compiling, "pays", lambda device, seconds, step, steps: step >= 4)
-    # The recorder listens to operations, and the compiler steps aside for a listener.
-    monkeypatch.setattr(torch, "compile", lambda forward, **_: forward)
-    config = plain("gpt")
-    assert raymill.train(config, [f"output={tmp_path}"])["hardware"]["compiled"]
-    assert len(recordings) == 2
-    assert_same_curve(tmp_path, config["output"])
+@pytest.mark.slow
+def test_the_real_compiler_makes_one_graph_a_kind_of_block_for_50_skewed_batches(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+    data = tiny.text_corpus(tmp_path / "pairs.jsonl", 600)
+    keys = "data.max_length=160", "train.max_steps=50", "train.batch_size=3", "train.eval_every=100", "train.lr=3e-4"
+    raymill.train(tiny.config(data, tmp_path / "plain", *keys))
+    counters.clear()
+    assert raymill.train(tiny.config(data, tmp_path / "run", *keys, "train.compile=true"))["hardware"]["compiled"]
+    assert counters["inductor"] and (counters["stats"]["unique_graphs"], counters["graph_break"]) == (3, {})
+    assert len({row["tokens"] - before["tokens"] for before, row in pairwise(rows(tmp_path / "run"))}) > 5
+    assert_same_curve(tmp_path / "run", tmp_path / "plain")
 
 
-def test_a_recording_that_runs_out_of_memory_loses_no_step(plain, recordings, monkeypatch, tmp_path):
-    def fail_before_the_update(recorder, call):
+def assert_falls_back(config, run, capsys, path, message, *keys):
+    summary = raymill.train(config, [f"output={run}", *keys])
+    assert re.search(message, capsys.readouterr().err)
+    assert not (json.loads((run / "execution.json").read_text())[path] or summary["hardware"].get(path))
+    assert_same_curve(run, config["output"])
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
+def test_a_capture_that_fails_loses_no_step(error, plain, recordings, monkeypatch, tmp_path, capsys):
+    def fail_in_the_update(recorder, call):
         with monkeypatch.context() as patch:
-            patch.setattr("raymill.engine.optimizer.Optimizer.step", Mock(side_effect=torch.OutOfMemoryError))
+            patch.setattr("raymill.engine.optimizer.Optimizer.step", Mock(side_effect=error("spoilt")))
             call()
 
     config = plain("gpt")
-    monkeypatch.setattr(cuda_graphs.Recorder, "record", fail_before_the_update)
-    assert not raymill.train(config, [f"output={tmp_path}"])["hardware"]["cuda_graphs"]
-    assert_same_curve(tmp_path, config["output"])
+    monkeypatch.setattr(cuda_graphs.Recorder, "record", fail_in_the_update)
+    assert_falls_back(config, tmp_path, capsys, "cuda_graphs", r"train\.cuda_graphs is turned off: .*spoilt")
 
 
-def test_without_a_compiler_a_run_goes_on_unless_it_asked_for_one(plain, monkeypatch, tmp_path):
-    def missing(*_):
-        raise RuntimeError("no C compiler")
+def test_a_graph_that_keeps_its_first_batch_is_not_used(plain, recordings, monkeypatch, tmp_path, capsys):
+    config, record = plain("gpt"), cuda_graphs.Recorder.record
 
-    monkeypatch.setattr(compiling, "BACKEND", aot_autograd(fw_compiler=nop, bw_compiler=missing))
-    monkeypatch.setattr(compiling, "pays", lambda *_: True)
+    def deaf_to_the_batch(recorder, call):
+        return (lambda: None), record(recorder, call)[1]
+
+    monkeypatch.setattr(cuda_graphs.Recorder, "record", deaf_to_the_batch)
+    assert_falls_back(config, tmp_path, capsys, "cuda_graphs", r"train\.cuda_graphs is turned off: a step's loss")
+
+
+def _missing(*_):
+    raise RuntimeError("no C compiler")
+
+
+def _failing_kernel(graph, inputs):
+    return make_boxed_func(_missing)
+
+
+def _wrong_kernel(graph, inputs):
+    return make_boxed_func(lambda *inputs: [grad if grad is None else 3 * grad for grad in graph(*inputs)])
+
+
+@pytest.mark.parametrize(
+    "backward, message",
+    [(_missing, "no C compiler"), (_failing_kernel, "no C compiler"), (_wrong_kernel, "gradient norm")],
+)
+def test_a_compiler_that_fails_or_errs_is_turned_off(backward, message, plain, monkeypatch, tmp_path, capsys):
     config = plain("distill")
-    assert not raymill.train(config, [f"output={tmp_path / 'auto'}"])["hardware"]["compiled"]
-    assert_same_curve(tmp_path / "auto", config["output"])
-    with pytest.raises(raymill.RaymillError, match=r"train\.compile.*no C compiler"):
-        raymill.train(config, [f"output={tmp_path / 'asked'}", "train.compile=true"])
+    monkeypatch.setattr(compiling, "BACKEND", aot_autograd(fw_compiler=nop, bw_compiler=backward))
+    assert_falls_back(config, tmp_path, capsys, "compile", f"compile is turned off: .*{message}", "train.compile=true")
 
 
-@pytest.mark.parametrize("kind, seconds, steps, due", [("cuda", 30, 300, 1), ("cuda", 30, 200, 0), ("cpu", 30, 1e6, 0)])
-def test_only_a_long_run_on_a_gpu_compiles_unasked(kind, seconds, steps, due):
-    assert compiling.pays(torch.device(kind), seconds, 10, steps) == due
+def test_flash_attention_that_errs_is_turned_off(plain, monkeypatch, tmp_path, capsys):
+    config, flash = plain("multipack"), attention._flash
+    monkeypatch.setattr(attention, "_flash", lambda *inputs: flash(*inputs[:-1], (-1, -1)))  # it sees ahead
+    with cuda_on_cpu.flash_attention(monkeypatch), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        assert_falls_back(
+            config, tmp_path, capsys, "flash_attention", "flash attention is turned off: its result is wrong"
+        )
 
 
 def test_a_mixture_of_experts_runs_as_it_is_and_says_so(plain, recordings, tmp_path, capsys):

@@ -13,7 +13,7 @@ from user_callbacks import Count
 import raymill
 from raymill.api.loading import load_recipe
 from raymill.data.plan import Plan
-from raymill.engine.train_step import seed_torch
+from raymill.engine.eval_step import seed_torch
 
 CONSTANT = "train.schedule=constant", "train.warmup=0"
 

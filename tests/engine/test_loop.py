@@ -21,8 +21,9 @@ from raymill.callbacks.mfu import flops_per_token
 from raymill.config import Train
 from raymill.data.plan import Plan
 from raymill.engine.distributed import World
+from raymill.engine.eval_step import seed_torch
 from raymill.engine.optimizer import lr_factor
-from raymill.engine.train_step import TrainStep, seed_torch
+from raymill.engine.train_step import TrainStep
 from raymill.errors import Diverged
 
 

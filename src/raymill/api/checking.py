@@ -25,12 +25,14 @@ from raymill.callbacks import defaults, trackers
 from raymill.config.loading import ConfigSource, read_values
 from raymill.data.index import Indexer
 from raymill.data.loading import Loader, Step
-from raymill.engine import hardware, memory
+from raymill.engine import hardware, memory, startup
 from raymill.engine.distributed import World
+from raymill.engine.execution import Execution, Fallback
 from raymill.engine.job import Job
+from raymill.engine.planner import CONTEXT_BYTES, GIB, Planner
 from raymill.engine.recipe import Recipe
 from raymill.engine.train_step import TrainStep
-from raymill.errors import Diverged, InputError
+from raymill.errors import Diverged, InputError, RaymillError, notify
 from raymill.run.folder import RunFolder
 
 _TIMED_SECONDS, _TIMED_STEPS = 2.0, 30
@@ -41,7 +43,15 @@ def _timed(trainer: TrainStep, step: Step | InputError) -> tuple[float, float]:
     if isinstance(step, InputError):
         raise step
     began = time.perf_counter()
-    if not math.isfinite(loss := trainer.step(trainer.stage(step), 0.0)[0].item()):
+    try:
+        loss = trainer.step(trainer.stage(step), 0.0)[0].item()
+    except Fallback as fallback:
+        if fallback.execution.micro_batch_size != trainer.execution.micro_batch_size:
+            raise RaymillError("this pass ran out of memory; a run would go on with a smaller one") from None
+        notify(str(fallback))
+        trainer.fall_back(fallback)
+        return _timed(trainer, step)
+    if not math.isfinite(loss):
         raise Diverged("the loss is not finite before any training; check the data and train.precision")
     return time.perf_counter() - began, loss
 
@@ -52,20 +62,38 @@ def _peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def _planned(job: Job, gpu_memory: float) -> Iterator[str]:
+    """For GPUs of this many GB, with none at hand and no weight read."""
+    planner, workers = Planner(job, job.config.scale.workers), job.config.scale.workers
+    yield _parameters(planner.trainer)
+    plan = planner.plan(int(gpu_memory * GIB) - CONTEXT_BYTES)
+    yield f"simulated on {workers} GPU{'s' * (workers > 1)} of {gpu_memory:g} GB: {plan}"
+
+
+def _parameters(trainer: TrainStep) -> str:
+    trained = sum(map(torch.numel, trainer.weights.values()))
+    return f"parameters: {trainer.count_parameters():,}, of which {trained:,} are trained"
+
+
 def _steps(job: Job) -> Iterator[str]:
     """One worker's share, in this process."""
     examples, scale = job.corpus.train, job.config.scale
-    if scale.strategy == "fsdp" and scale.workers > 1:
+    device = hardware.local_device(scale.device if torch.cuda.is_available() else "cpu")
+    execution = Execution.asked(job.config, scale.workers)
+    if on_gpu := device.type == "cuda":
+        execution = startup.planned(job, scale.workers, hardware.free_gpu_bytes(device))[0] or execution
+    if execution.sharded:
         yield "no step is tried: under FSDP the model need not fit one device"
         return
-    device = hardware.local_device(scale.device if torch.cuda.is_available() else "cpu")
-    trainer = TrainStep(job.recipe, storage.local_folder(job.corpus.assets), World(device))
+    execution = replace(execution, compile=bool(job.config.train.compile))
+    trainer = TrainStep(job.recipe, storage.local_folder(job.corpus.assets), World(device), execution)
     trainer.try_saving(storage.local_folder(job.corpus.assets))
-    yield from filter(None, [trainer.notice])
-    counts = [sum(map(torch.numel, weights)) for weights in (trainer.model.parameters(), trainer.weights.values())]
-    yield f"parameters: {counts[0]:,}, of which {counts[1]:,} are trained"
-    rows = -(-job.config.train.batch_size // scale.workers)
-    size = min(rows, memory.micro_batch_size(trainer, examples))
+    yield from (*trainer.notices, _parameters(trainer))
+    size = (
+        execution.micro_batch_size
+        if on_gpu
+        else min(execution.micro_batch_size, memory.micro_batch_size(trainer, examples))
+    )
     ids = np.tile(memory.heaviest_row(examples), size)
     tokens = int(examples.lengths[ids].sum())
     loss = _timed(trainer, Step(0, [examples.collate(examples.read(ids, 1))], 1, len(ids), tokens))[1]
@@ -121,8 +149,10 @@ def _lenient(recipe: Recipe[Any, Any], output: str) -> Recipe[Any, Any]:
     return type(recipe)(recipe.config.model_copy(update={"data": data, "output": output}))
 
 
-def check(config: ConfigSource, overrides: Sequence[str] = ()) -> Iterator[str]:
+def check(config: ConfigSource, overrides: Sequence[str] = (), gpu_memory: float | None = None) -> Iterator[str]:
     """Lines for the user, as they become known. Bad records raise an `InputError` after all have been listed."""
+    if gpu_memory is not None and not 1 <= gpu_memory <= 10_000:
+        raise InputError(f"--gpu-memory should be one GPU's memory in GB, such as 24, not {gpu_memory:g}")
     is_sweep = "sweep" in read_values(config, overrides)
     recipe = read_sweep(config, overrides)[0].recipe if is_sweep else load_recipe(config, overrides)
     trackers.check_installed(recipe.config)
@@ -141,5 +171,6 @@ def check(config: ConfigSource, overrides: Sequence[str] = ()) -> Iterator[str]:
         yield from (*dict.fromkeys(indexer.notices), *_bad_records(indexer.skipped), *_data(job))
         if (bad := len(indexer.skipped)) and not recipe.config.data.skip_bad:
             raise InputError(f"{bad:,} bad record{'s' * (bad > 1)}, listed above; mend them, or set data.skip_bad=true")
+        job = replace(job, recipe=type(recipe)(recipe.config, job.recipe.start))
         with memory.explained(job.config):
-            yield from _steps(replace(job, recipe=type(recipe)(recipe.config, job.recipe.start)))
+            yield from _steps(job) if gpu_memory is None else _planned(job, gpu_memory)

@@ -11,8 +11,8 @@ from raymill import folders, recipes, storage
 from raymill.config.loading import ConfigSource, read_values, validate
 from raymill.data.fingerprints import model_fingerprint, pinned_model
 from raymill.data.index import version_of
+from raymill.engine.model_state import model_of
 from raymill.engine.recipe import Recipe
-from raymill.engine.train_step import model_of
 from raymill.errors import InputError, blame, notify
 from raymill.run import folder as run_folder
 from raymill.run.checkpoints import Checkpoint

@@ -15,8 +15,8 @@ from raymill.data.examples import Examples
 from raymill.data.index import Indexer, version_of
 from raymill.engine import evaluation, hardware, memory
 from raymill.engine.distributed import World
+from raymill.engine.eval_step import EvalStep
 from raymill.engine.recipe import Recipe
-from raymill.engine.train_step import EvalStep
 from raymill.errors import InputError, notify
 from raymill.run.folder import RunFolder
 from raymill.storage import Location

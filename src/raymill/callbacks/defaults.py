@@ -14,7 +14,6 @@ from raymill.callbacks.evaluation import CatchUp, Evaluate, Preview
 from raymill.callbacks.final_model import FinalModel
 from raymill.config import Config
 from raymill.config.loading import import_class
-from raymill.engine import compiling
 from raymill.engine.callback import Callback
 from raymill.engine.run_state import Run
 from raymill.errors import InputError, blame
@@ -35,18 +34,14 @@ class Log(Callback):
 
 
 class Compile(Callback):
-    """Starts the compiler once the pace shows that it will pay."""
+    """Says when `train.compile` has had no effect."""
 
     def on_start(self, run: Run) -> None:
         self._first_step = run.step
 
-    def on_step(self, run: Run) -> None:
-        undecided = run.config.train.compile is None and not run.trainer.compiles
-        if undecided and compiling.pays(run.world.device, run.clock, run.step, run.steps):
-            run.trainer.start_compiling()
-
     def on_end(self, run: Run) -> None:
-        if run.config.train.compile and not run.trainer.speed_ups()["compiled"] and self._first_step < run.step:
+        unused = run.trainer.execution.compile and not run.trainer.speed_ups()["compiled"]
+        if run.config.train.compile and unused and self._first_step < run.step:
             run.say("train.compile: this model or its batches cannot be compiled")
 
 

@@ -9,8 +9,8 @@ from raymill.callbacks.mfu import mfu
 from raymill.engine import hardware
 from raymill.engine.callback import Callback
 from raymill.engine.evaluation import Evaluation
+from raymill.engine.model_state import model_of, model_state
 from raymill.engine.run_state import Run
-from raymill.engine.train_step import model_of, model_state
 from raymill.errors import Diverged
 from raymill.run import lock as ownership
 from raymill.run.checkpoints import Checkpoint
@@ -45,7 +45,7 @@ class FinalModel(Callback):
         if not run.is_main:
             return
         ownership.check_still_owned(run.folder.location, job.owner)
-        model = model_of(job.recipe, run.assets, checkpoint) if run.trainer.sharded else run.model
+        model = model_of(job.recipe, run.assets, checkpoint, run.trainer.dtype) if run.trainer.sharded else run.model
         with folders.writing(run.folder.model) as staging:
             saved = job.recipe.save(model.eval(), staging) or {}
         run.summary = run.folder.write_summary(_summary(run, step, final, saved))  # last, as it marks the run finished
@@ -66,7 +66,7 @@ def _summary(run: Run, step: int, final: Evaluation, saved: dict[str, Any]) -> d
         "tokens_per_second": progress.tokens / seconds,
         "mfu": mfu(job, trainer, progress.tokens / seconds),
         "data_wait_share": progress.data_wait_seconds / seconds,
-        "parameters": sum(weight.numel() for weight in trainer.model.parameters()),
+        "parameters": trainer.count_parameters(),
         "trained_parameters": sum(weight.numel() for weight in trainer.weights.values()),
         "train_examples": len(job.corpus.train),
         "pack_fill": job.plan.fill,
@@ -82,6 +82,8 @@ def _summary(run: Run, step: int, final: Evaluation, saved: dict[str, Any]) -> d
             "workers": trainer.world.size,
             "precision": str(trainer.dtype).removeprefix("torch."),
             "micro_batch_size": run.micro_batch_size,
+            "gradient_checkpointing": trainer.execution.gradient_checkpointing,
+            "fsdp": trainer.sharded,
             **trainer.speed_ups(),
             "peak_gpu_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
         },

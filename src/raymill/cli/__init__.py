@@ -44,11 +44,17 @@ def init(recipe: Annotated[str, typer.Argument(metavar="RECIPE")]) -> None:
 
 
 @app.command()
-def check(config: ConfigFile, overrides: Overrides = None) -> None:
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gpu_memory: Annotated[
+        float | None, typer.Option(metavar="GB", help="Run no step, and say how the run would fit GPUs of this size.")
+    ] = None,
+) -> None:
     """A dry run: list every bad record, show an example, and time a few steps."""
     from raymill.api.checking import check
 
-    for line in check(config, overrides or ()):
+    for line in check(config, overrides or (), gpu_memory):
         print(line, flush=True)
 
 

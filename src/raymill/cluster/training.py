@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import ray
 import ray.train
 import ray.train.torch
@@ -31,6 +32,7 @@ from raymill.data.index import map_in_processes
 from raymill.engine import hardware, loop
 from raymill.engine.callback import Report
 from raymill.engine.distributed import World
+from raymill.engine.execution import Fallback
 from raymill.engine.job import Host, Job
 from raymill.errors import Interrupted, RaymillError
 from raymill.run.folder import RunFolder
@@ -60,12 +62,20 @@ def _lost_contact(error: Exception) -> bool:
     return of_gloo or isinstance(error, ray.exceptions.RayError | torch.distributed.DistError)
 
 
+def _choose_interface() -> None:
+    """Gloo goes by the host's name, which on Debian resolves to an address that no other node can reach."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if ray.util.get_node_ip_address() in (each.address for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
 def _work(shared: "ray.ObjectRef[Job]", placement: Placement, mailbox: Any) -> None:
     """One worker's life. The outcome goes to the mailbox, as Ray would bury it in a traceback."""
     ray.get(mailbox.post.remote(Report()))  # fails if the driver has given up waiting for this worker
     process.claim()
     job = ray.get(shared)
     torch.set_num_threads(placement.threads)
+    _choose_interface()
     try:
         world = World(hardware.local_device("cuda" if placement.gpus else "cpu"), distributed=True)
         with stop_orders(mailbox) as ordered:
@@ -207,14 +217,14 @@ def train(
         before, outcome = newest(), driver.attempt()
         if isinstance(outcome, dict):
             return outcome
-        if isinstance(outcome, RaymillError):
+        if isinstance(outcome, RaymillError) and not isinstance(outcome, Fallback):
             raise outcome
         if stopping():
             raise Interrupted("stopped; the same command goes on from the latest checkpoint")
         if isinstance(getattr(outcome, "controller_failure", None), WorkerGroupStartupTimeoutError):
             driver.say(_WAITING)
             continue
-        moved = isinstance(outcome, _Moved)
+        moved = isinstance(outcome, _Moved | Fallback)
         losses = (0 if newest() != before else losses) + (not moved)
         if losses > job.config.scale.restarts:
             raise RaymillError(

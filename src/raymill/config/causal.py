@@ -53,6 +53,8 @@ class Pretrained(Model):
     """Keep the architecture and the tokenizer, and start from random weights."""
     lora: Lora | None = None
     """Train a LoRA adapter; null trains all weights."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` keeps the frozen linear layers under an adapter in 4 bits (QLoRA). It needs the `bitsandbytes` extra."""
 
     _resolve_name = field_validator("name")(hub_name_or_location)
 
@@ -67,6 +69,8 @@ class Pretrained(Model):
     def _check_start(self) -> Self:
         if self.from_scratch and self.init_from:
             raise ValueError("from_scratch and init_from exclude each other")
+        if self.quantize and not self.lora:
+            raise ValueError("quantize is for the frozen weights under an adapter; set model.lora too")
         if self.lora and (self.from_scratch or (self.name.startswith("arch:") and not self.init_from)):
             raise ValueError("an adapter on frozen random weights cannot learn much; set model.lora to null")
         return self

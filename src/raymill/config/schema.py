@@ -90,7 +90,7 @@ class Train(Section):
     batch_size: Count = 8
     """Rows per optimizer step, over all workers."""
     micro_batch_size: Count | None = None
-    """Rows per forward pass; by default the most that are expected to fit. Only dropout's masks depend on it."""
+    """The most rows of a forward pass; by default as many as fit. Only dropout's masks depend on it."""
     lr: Positive = 1e-4
     """The peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -102,7 +102,7 @@ class Train(Section):
     warmup_from: Fraction = 0.0
     """The share of `lr` from which the warm-up rises."""
     optimizer: str = "adamw"
-    """`adamw`; `muon`, for the matrices inside the layers, with AdamW for all else; or a class: `torch.optim:SGD`."""
+    """`adamw`; `adamw8bit` or `muon` for the layers' matrices, AdamW for the rest; or a class: `torch.optim:SGD`."""
     optimizer_args: dict[str, Any] = Field(default={})
     """Further arguments of such a class."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -115,10 +115,12 @@ class Train(Section):
     """The largest gradient norm; null for no clipping."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the arithmetic; trained weights are fp32. `auto`: fp32 on CPU, bf16 on CUDA, fp16 on cards without it."""
-    gradient_checkpointing: bool = False
-    """Recompute each layer in the backward pass, to save memory."""
+    gradient_checkpointing: bool | None = None
+    """Recompute each layer in the backward pass, to save memory; by default only where one row does not fit without."""
+    deterministic: bool = False
+    """The same bits from run to run on CUDA too, at the cost of speed."""
     compile: bool | None = None
-    """Compile the model's blocks; by default on CUDA, once the pace shows that over ten minutes are left."""
+    """Compile the model's blocks; by default on CUDA, if the run is long enough to repay it."""
     cuda_graphs: bool = True
     """On one GPU, replay steps that are one pass and leave most of its memory free as CUDA graphs."""
     eval_every: Count | None = None
@@ -139,9 +141,9 @@ class Train(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if ":" not in self.optimizer and self.optimizer not in ("adamw", "muon"):
+        if ":" not in self.optimizer and self.optimizer not in ("adamw", "adamw8bit", "muon"):
             raise ValueError(
-                f"optimizer should be adamw, muon or a class such as torch.optim:SGD, not {self.optimizer!r}"
+                f"optimizer should be adamw, adamw8bit, muon or a class such as torch.optim:SGD, not {self.optimizer!r}"
             )
         if self.optimizer_args and ":" not in self.optimizer:
             raise ValueError("optimizer_args need an optimizer that is a class, such as torch.optim:AdamW")
@@ -159,8 +161,8 @@ class Scale(Section):
     """Training processes, each with one GPU or a share of the CPUs."""
     min_workers: Count | None = None
     """On a cluster, train with as few workers as this while there is no room for more."""
-    strategy: Literal["ddp", "fsdp"] = "ddp"
-    """`fsdp` spreads weights, gradients and optimizer state over the workers."""
+    strategy: Literal["auto", "ddp", "fsdp"] = "auto"
+    """`fsdp` spreads weights, gradients and optimizer state over the workers. `auto` does so if they do not fit one."""
     restarts: Annotated[int, Field(ge=0)] = 3
     """How often in a row, with no new checkpoint between, a run on Ray recovers from a lost worker or node."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -9,19 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from raymill.errors import RaymillError
-
 type Forward = Callable[..., Any]
 
 BACKEND: Any = "inductor"
-# Compiling takes about a minute, which a tenth saved repays in ten.
-_PAYS_FROM_SECONDS, _PACE_KNOWN_AFTER_SECONDS, _PACE_KNOWN_AFTER_STEPS = 600, 20, 5
 
 
-def pays(device: torch.device, seconds: float, step: int, steps: int) -> bool:
-    """By the pace so far. On CPU it never does, and the clock must not decide a run's bits."""
-    known = seconds > _PACE_KNOWN_AFTER_SECONDS and step >= _PACE_KNOWN_AFTER_STEPS
-    return device.type == "cuda" and known and seconds / step * (steps - step) > _PAYS_FROM_SECONDS
+def is_its_error(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
 
 
 @contextmanager
@@ -38,7 +32,7 @@ def _settings() -> Iterator[None]:
         torch._dynamo.config.patch(tracing),
         # Sizes that happen to be equal in the first batch must not be tied.
         shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-        # A failure must come now, while the pass can still go another way.
+        # Or the backward pass would be compiled later, without these settings.
         autograd.patch(force_non_lazy_backward_lowering=True),
     ):
         yield
@@ -64,9 +58,8 @@ def fused[F: Forward](function: F) -> F:
 class CompiledBlocks:
     """Only passes inside `used` are compiled, so that evaluation and generation never wait for the compiler."""
 
-    def __init__(self, blocks: Sequence[nn.Module], insist: bool) -> None:
-        self.ran = False
-        self._insist, self._in_use, self._failed = insist, False, False
+    def __init__(self, blocks: Sequence[nn.Module]) -> None:
+        self._in_use = False
         self._compiled: dict[Forward, Forward] = {}
         for block in blocks:
             block.forward = partial(self.call, block.forward, True)
@@ -82,21 +75,15 @@ class CompiledBlocks:
             _current.reset(token)
 
     def call(self, forward: Forward, dynamic: bool | None, /, *args: Any, **kwargs: Any) -> Any:
-        # After a failure, the blocks that work stay compiled: gradient checkpointing must repeat what they did.
-        if not self._in_use or (self._failed and forward not in self._compiled):
+        if not self._in_use:
             return forward(*args, **kwargs)
-        if not (self.ran or self._failed):
+        if not self._compiled:
             torch.compiler.reset()  # a sweep's earlier trials would count towards the limit of recompilations
         if forward not in self._compiled:
             self._compiled[forward] = torch.compile(forward, dynamic=dynamic, backend=BACKEND)
-        try:
-            with _settings():
-                result = self._compiled[forward](*args, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            if self._insist:
-                raise RaymillError(f"train.compile: {' '.join(str(error).split()):.400}") from error
-            self._failed = True  # as on a machine without a C compiler
-            del self._compiled[forward]
-            return forward(*args, **kwargs)
-        self.ran = True
-        return result
+        with _settings():
+            return self._compiled[forward](*args, **kwargs)
+
+    @property
+    def ran(self) -> bool:
+        return bool(self._compiled)

@@ -3,12 +3,13 @@
 import gc
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from raymill.data.examples import Arrays
 from raymill.engine import hardware
 from raymill.engine.recipe import Batch
 
@@ -63,66 +64,71 @@ class Recorder:
     def record(self, call: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         """What runs the call's kernels, which have not run yet, and the tensor that then holds its result."""
         graph = torch.cuda.CUDAGraph()
-        # Another thread pins batches meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-            result = call()
+        try:
+            # Another thread pins batches meanwhile. The outer stream is put back even if the capture cannot end.
+            with torch.cuda.stream(self._stream), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                result = call()
+        except Exception:
+            self._recover()
+            raise
         return graph.replay, result
+
+    def _recover(self) -> None:
+        """A broken capture leaves the allocator and the random generator in capture mode. A whole one ends that."""
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), None, self._stream, "thread_local"):
+            torch.zeros(1, device=self._device)
 
 
 class Graphs:
-    def __init__(self, device: torch.device, model: nn.Module) -> None:
-        self._device, self._model, self._recorder = device, model, Recorder(device)
+    def __init__(self, device: torch.device) -> None:
+        self._device, self.recorder = device, Recorder(device)
         self._numbers = torch.zeros(2, device=device).unbind()
         self._inputs: dict[object, Tensor] = {}
-        self._seen: set[object] = set()
+        self._seen: dict[object, Arrays | None] = {}
         self._graphs: dict[object, tuple[Callable[[], None], Tensor]] = {}
         self._full = False
-        self.ran = False
+        self.checked = False  # a replay has been compared with a plain step
 
     def forget(self) -> None:
         """For when steps come to run other kernels, or are over."""
-        self._recorder.release()
+        self.recorder.release()
         self._graphs.clear()
         self._seen.clear()
         self._full = False
 
-    def run(self, work: Work, batches: list[Batch], lr_factor: float, tokens: int) -> Tensor:
-        with self._recorder.step():
-            shapes = tuple((name, array.shape) for name, array in batches[0].host.items())
-            if len(batches) > 1 or not batches[0].static_shapes or not self._replays(shapes):
-                return work(batches, lr_factor, tokens)
-            held = self._hold(batches[0], lr_factor, tokens)
-            if shapes not in self._graphs and not self._record(shapes, lambda: work([held], *self._numbers)):
-                return work(batches, lr_factor, tokens)
-            replay, result = self._graphs[shapes]
+    def replayer(self, work: Work, batches: list[Batch]) -> Work | None:
+        """What does the work by a replay, if there is a graph for these batches or it is time to record one."""
+        shapes = tuple((name, array.shape) for name, array in batches[0].host.items())
+        if len(batches) > 1 or not batches[0].static_shapes or not self._replays(shapes, batches[0]):
+            return None
+        if shapes not in self._graphs:
+            # The first graph is recorded on an earlier batch, so that its check would show a value that it has kept.
+            held = self._hold(Batch(self._seen[shapes] or batches[0].host, self._device), 0.0, 1.0)
+            self._graphs[shapes] = self.recorder.record(lambda: work([held], *self._numbers))
+        replay, result = self._graphs[shapes]
+
+        def replayed(batches: list[Batch], lr_factor: Tensor | float, tokens: Tensor | float) -> Tensor:
+            self._hold(batches[0], lr_factor, tokens)
             replay()
-            self.ran = True
             return result.clone()
 
-    def _replays(self, shapes: object) -> bool:
+        return replayed
+
+    def _replays(self, shapes: object, batch: Batch) -> bool:
         """The first step of a shape runs as it is: it compiles, and sets up what a recording cannot."""
         if shapes in self._graphs:
             return True
         if shapes in self._seen:
-            self._full = self._full or len(self._graphs) == _MOST_GRAPHS or not self._recorder.has_room()
+            self._full = self._full or len(self._graphs) == _MOST_GRAPHS or not self.recorder.has_room()
             return not self._full
         if not self._seen:
             gc.collect()  # what is left of earlier passes belongs to another stream
-        self._seen.add(shapes)
+        self._seen[shapes] = None if self.checked or len(self._seen) > _MOST_GRAPHS else batch.host
         return False
 
-    def _record(self, shapes: object, call: Callable[[], Tensor]) -> bool:
-        try:
-            self._graphs[shapes] = self._recorder.record(call)
-        except torch.OutOfMemoryError:
-            self._full = True
-            self._model.zero_grad()  # no kernel has filled them
-        except RuntimeError as error:  # it may leave CUDA unfit for use, so the process must not go on
-            error.add_note("This happened while recording a CUDA graph; train.cuda_graphs=false does without them.")
-            raise
-        return not self._full
-
-    def _hold(self, batch: Batch, *numbers: float) -> Batch:
+    def _hold(self, batch: Batch, *numbers: Tensor | float) -> Batch:
         """Copies a step's inputs to where the graphs read them."""
         held = Batch(batch.host, self._device, static_shapes=True)
         for name, array in batch.host.items():

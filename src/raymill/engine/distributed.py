@@ -1,6 +1,7 @@
 """The workers of a run as one of them sees them, and FSDP, under which each keeps some rows of every weight."""
 
-from collections.abc import Iterator, Sequence
+import datetime
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,36 +46,59 @@ class World:
     def barrier(self) -> None:
         self.maximum(0)
 
+    def check_all_reduce(self, timeout: datetime.timedelta) -> None:
+        for group, device in ((self._hosts, "cpu"), (None, self.device)) if self.size > 1 else ():
+            dist.all_reduce(ones := torch.ones(1, device=device), group=group, async_op=True).wait(timeout)
+            if ones.item() != self.size:
+                raise RuntimeError(f"{self.size} ones add up to {ones.item()}")
+
+
+def replace_tensors(model: nn.Module, make: Callable[[Tensor, torch.dtype], Tensor]) -> None:
+    """`make` gets each weight or buffer, and the type that it has in training. Tied weights stay tied."""
+    made: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        for name, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if old not in made:
+                new = make(old, torch.float32 if old.requires_grad else old.dtype)
+                made[old] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+            setattr(module, name, made[old])
+
 
 @torch.no_grad()
-def shard(model: nn.Module, blocks: Sequence[nn.Module], world: World) -> None:
+def shard(model: nn.Module, blocks: Sequence[nn.Module], world: World, dtype: torch.dtype) -> None:
     """Spreads the main worker's model, a tensor at a time. The other workers bring theirs on the meta device."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     weights = {name: weight.data for name, weight in model.named_parameters()}
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    hollow: dict[Tensor, nn.Parameter] = {}
-    for module in model.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            # One stand-in for each tensor keeps tied weights tied.
-            setattr(module, name, hollow.setdefault(weight, nn.Parameter(weight.to("meta"), weight.requires_grad)))
-    hollow.clear()
+    # The main worker's files may hold some frozen weights in another type than the others have guessed.
+    types = world.gather({name: tensor.dtype for name, tensor in (weights | buffers).items()})[0]
+    names = {tensor: name for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
+    replace_tensors(
+        model,
+        lambda old, kind: torch.empty_like(old, device="meta", dtype=kind if old.requires_grad else types[names[old]]),
+    )
+    names.clear()
     mesh = init_device_mesh(world.device.type, (world.size,))
-    for module in (*blocks, model):
-        fully_shard(module, mesh=mesh)
+    # A block is gathered in the type of the arithmetic, or autocast would keep a copy of each until the backward pass.
+    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for block in blocks:
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh)
     model.to_empty(device=world.device)
 
-    def from_main(tensor: Tensor) -> Tensor:
-        whole = tensor.to(world.device).contiguous() if world.is_main else torch.empty_like(tensor, device=world.device)
-        dist.broadcast(whole, 0)
+    def from_main(name: str, tensor: Tensor) -> Tensor:
+        whole = torch.empty(tensor.shape, dtype=types[name], device=world.device)
+        dist.broadcast(whole.copy_(tensor) if world.is_main else whole, 0)
         return whole
 
+    # Pretrained weights are mapped from their files, and each file is let go when its last tensor has been sent.
     for name, weight in model.named_parameters():
         rows = local(weight)
-        rows.copy_(from_main(weights.pop(name))[first_row(weight) :][: len(rows)])
+        rows.copy_(from_main(name, weights.pop(name))[first_row(weight) :][: len(rows)])
     for name, buffer in model.named_buffers(remove_duplicate=False):
-        buffer.copy_(from_main(buffers[name]))
+        buffer.copy_(from_main(name, buffers[name]))
 
 
 @contextmanager

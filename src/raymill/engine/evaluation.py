@@ -12,8 +12,8 @@ import numpy as np
 from raymill.data.examples import Examples
 from raymill.data.loading import Loader, prefetch
 from raymill.data.plan import Plan
+from raymill.engine.eval_step import EvalStep
 from raymill.engine.recipe import Scores, Scoring
-from raymill.engine.train_step import EvalStep
 from raymill.errors import InputError
 
 KEPT_SAMPLES = 16

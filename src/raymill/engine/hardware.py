@@ -1,14 +1,18 @@
 """The device, the precision that suits it, and how the process is set up for it."""
 
 import gc
+import os
 import platform
-from contextlib import AbstractContextManager
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import psutil
 import torch
 
 from raymill.errors import InputError
+from raymill.ops.simulation import is_gpu
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # About what a worker and its readers take before they hold a model.
@@ -37,15 +41,29 @@ def check_room(wanted: str, workers: int) -> None:
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "auto":
-        return torch.float32 if device.type == "cpu" else torch.bfloat16 if has_bf16 else torch.float16
+        return torch.float32 if not is_gpu(device) else torch.bfloat16 if has_bf16 else torch.float16
     if precision == "bf16" and not has_bf16:
         raise InputError(f"train.precision is bf16, which the {describe(device)} lacks; use fp16")
     return DTYPES[precision]
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+def autocast(device: torch.device, dtype: torch.dtype, cached: bool = False) -> AbstractContextManager[Any]:
+    """The cache holds a 16-bit copy of every trained weight, which pays only where passes follow each other."""
     enabled = dtype != torch.float32
-    return torch.autocast(device.type, dtype if enabled else None, enabled)
+    return torch.autocast(device.type, dtype if enabled else None, enabled, cached)
+
+
+@contextmanager
+def deterministic(wanted: bool) -> Iterator[None]:
+    if not wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def start_afresh(device: torch.device, share: float) -> None:
@@ -62,6 +80,12 @@ def free_gpu_bytes(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allowed = torch.cuda.get_per_process_memory_fraction(device) * total
     return int(min(free, allowed - torch.cuda.memory_reserved(device)))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU's allocator and cuBLAS raise a plain RuntimeError.
+    said = isinstance(error, RuntimeError) and re.search("can't allocate memory|out of memory|ALLOC_FAILED", str(error))
+    return bool(said) or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def describe(device: torch.device) -> str:

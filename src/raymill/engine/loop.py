@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from raymill.data.loading import Loader, Step, ahead
-from raymill.engine import memory
+from raymill.engine import hardware, memory
 from raymill.engine.job import Host, Job
 from raymill.engine.recipe import Batch
 from raymill.engine.run_state import Run
@@ -17,7 +17,12 @@ from raymill.run import lock as ownership
 def train(job: Job, host: Host) -> dict[str, Any] | None:
     """Trains to the end, from the latest checkpoint if there is one. The main worker returns the summary."""
     ownership.check_visible(job.config.output, job.owner)
-    with memory.explained(job.config), closing(Run(job, host)) as run, closing(_batches(run)) as batches:
+    with (
+        memory.explained(job.config),
+        hardware.deterministic(job.config.train.deterministic),
+        closing(Run(job, host)) as run,
+        closing(_batches(run)) as batches,
+    ):
         run.call("on_start")
         while run.step < run.steps:
             began = time.perf_counter()
@@ -32,8 +37,8 @@ def train(job: Job, host: Host) -> dict[str, Any] | None:
                 break
             if leave or isinstance(batch, InputError):
                 raise run.leave(bad)
-            run.train_step(batch, began)
-            run.call("on_step")
+            if run.train_step(batch, began):
+                run.call("on_step")
         batches.close()
         run.trainer.drop_graphs()
         run.call("on_end")
@@ -42,7 +47,15 @@ def train(job: Job, host: Host) -> dict[str, Any] | None:
 
 def _batches(run: Run) -> Generator[Step[Batch] | InputError]:
     """This worker's share of each step that is left. For a GPU, a thread pins the next while this one trains."""
-    loader = Loader(run.job.corpus.train, run.job.plan, run.micro_batch_size, run.world.rank, run.world.size)
-    with closing(run.host.stream(loader, range(run.step, run.steps))) as stream:
-        staged = (step if isinstance(step, InputError) else run.trainer.stage(step) for step in stream)
-        yield from ahead(staged) if run.world.device.type == "cuda" else staged
+    while True:
+        execution = run.trainer.execution
+        loader = Loader(run.job.corpus.train, run.job.plan, execution.micro_batch_size, run.world.rank, run.world.size)
+        with closing(run.host.stream(loader, range(run.step, run.steps))) as stream:
+            staged = (step if isinstance(step, InputError) else run.trainer.stage(step) for step in stream)
+            with closing(ahead(staged) if run.world.device.type == "cuda" else staged) as batches:
+                for batch in batches:
+                    yield batch
+                    if run.trainer.execution != execution:  # the step has failed, and is read again
+                        break
+                else:
+                    return

@@ -1,4 +1,4 @@
-"""How many rows fit in one forward pass."""
+"""How many rows fit in one forward pass, found by trying one, and what to do when nothing fits."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from torch import Tensor
 from raymill.config import Config
 from raymill.data.examples import Examples
 from raymill.engine import hardware
-from raymill.engine.train_step import EvalStep
+from raymill.engine.eval_step import EvalStep
 from raymill.errors import RaymillError
 
 # Fixed, and not a share of free memory, so that a CPU run is bit-identical from one start to the next.
@@ -31,25 +31,24 @@ def heaviest_row(examples: Examples) -> np.ndarray:
 
 def _kept_bytes(evaluator: EvalStep, examples: Examples, ids: np.ndarray) -> int:
     """The size of what a forward pass keeps for the backward pass."""
-    kept: dict[int, Tensor] = {}
+    kept: dict[torch.UntypedStorage, int] = {}
 
-    def keep(tensor: Tensor) -> None:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+    def keep(tensor: Tensor) -> None:  # measured now, as FSDP empties a weight's storage after its block
+        kept[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
 
     buffers = [(buffer, buffer.clone()) for buffer in evaluator.model.buffers()]
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
         evaluator.forward(examples.collate(examples.read(ids, 0)))
     for buffer, before in buffers:  # running statistics must not remember the probe
         buffer.copy_(before)
-    return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+    return sum(kept.values())
 
 
 def micro_batch_size(evaluator: EvalStep, examples: Examples) -> int:
     """The configured size, or the largest that is expected to fit on every worker."""
     train, world = evaluator.recipe.config.train, evaluator.world
     rows = -(-train.batch_size // world.size)
-    # FSDP frees and gathers weights within a pass, which hides what the pass keeps.
-    if train.micro_batch_size or rows == 1 or evaluator.sharded:
+    if train.micro_batch_size or rows == 1:
         return min(rows, train.micro_batch_size or 1)
     row = heaviest_row(examples)
     # The difference leaves out the weights, and their copies under autocast.
@@ -58,7 +57,7 @@ def micro_batch_size(evaluator: EvalStep, examples: Examples) -> int:
     except torch.OutOfMemoryError:
         one, two = 0, 1 << 60  # a single row may still fit
     per_row = max(1, (two - one) * int(examples.lengths[row].sum()) // max(1, int(examples.lengths[row[0]])))
-    if train.gradient_checkpointing:
+    if evaluator.execution.gradient_checkpointing:
         per_row *= 3  # one block at a time is recomputed in full
     budget = _CPU_BUDGET
     if world.device.type == "cuda":
@@ -67,18 +66,28 @@ def micro_batch_size(evaluator: EvalStep, examples: Examples) -> int:
     return min(world.gather(max(1, min(rows, budget // per_row))))
 
 
+def remedies(config: Config) -> str:
+    """What is left to the user, as it changes the mathematics or was set otherwise."""
+    train, model = config.train, config.model
+    adapter, may_adapt = getattr(model, "lora", None), hasattr(model, "lora")
+    found = {
+        "remove train.gradient_checkpointing=false": train.gradient_checkpointing is False,
+        "set model.quantize=nf4": adapter and not getattr(model, "quantize", None),
+        "set train.optimizer=adamw8bit": not adapter and train.optimizer != "adamw8bit",
+        "train an adapter (model.lora, perhaps with model.quantize=nf4)": may_adapt and not adapter,
+        "set scale.strategy=fsdp": config.scale.strategy == "ddp" and config.scale.workers > 1,
+        "use more GPUs (scale.workers)": True,
+        "lower data.max_length": hasattr(config.data, "max_length"),
+    }
+    return ", or ".join(remedy for remedy, helps in found.items() if helps)
+
+
 @contextmanager
 def explained(config: Config) -> Iterator[None]:
     """Running out of memory, as a message that says what to change."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # The CPU allocator raises a plain RuntimeError.
-        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
+        if not hardware.is_out_of_memory(error):
             raise
-        train = config.train
-        remedies = ["lower train.micro_batch_size, which leaves the batch as it is"] * (train.micro_batch_size != 1)
-        remedies += ["set train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
-        remedies += ["use scale.strategy=fsdp on several GPUs"] * (config.scale.strategy != "fsdp")
-        remedies += ["choose shorter rows or a smaller model"]
-        raise RaymillError(f"out of memory: {', or '.join(remedies)}") from error
+        raise RaymillError(f"out of memory: {remedies(config)}") from error

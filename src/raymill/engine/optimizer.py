@@ -14,9 +14,11 @@ from torch.optim.adamw import adamw
 
 from raymill.config import Config, Train
 from raymill.config.loading import import_class
+from raymill.engine import adamw8bit
 from raymill.engine.distributed import World
 from raymill.engine.muon import muon_step
 from raymill.errors import InputError, blame
+from raymill.ops import bnb
 from raymill.ops.dtensor import local, shaped_like
 
 _EPS = 1e-8
@@ -44,6 +46,8 @@ def _construct(train: Train, groups: list[dict[str, Any]]) -> torch.optim.Optimi
 
 def check(config: Config) -> None:
     """Tries an optimizer class on a matrix and a vector."""
+    if config.train.optimizer == "adamw8bit":
+        bnb.functional()
     if ":" not in config.train.optimizer:
         return
     weights = [nn.Parameter(torch.ones(2, 3)), nn.Parameter(torch.ones(3))]
@@ -59,7 +63,7 @@ def check(config: Config) -> None:
 
 
 class Optimizer:
-    """Fused AdamW, with or without Muon for the matrices inside the blocks; or any class of `torch.optim`'s kind."""
+    """Fused AdamW, with Muon or 8-bit state for the matrices inside the blocks if asked; or any optimizer class."""
 
     def __init__(
         self,
@@ -71,20 +75,21 @@ class Optimizer:
         sharded: bool,
     ) -> None:
         self._weights, self._train, self._world, self._sharded = weights, train, world, sharded
-        self._groups: dict[tuple[bool, float, float], list[str]] = defaultdict(list)
+        self._groups: dict[tuple[str, float, float], list[str]] = defaultdict(list)
         for name, weight in weights.items():
             decay = train.weight_decay if train.decay_norms or weight.ndim > 1 else 0.0
-            self._groups[train.optimizer == "muon" and name in matrices, rates.get(name, train.lr), decay].append(name)
+            special = train.optimizer == "muon" or (train.optimizer == "adamw8bit" and adamw8bit.suits(weight))
+            kind = train.optimizer if special and name in matrices else "adamw"
+            self._groups[kind, rates.get(name, train.lr), decay].append(name)
         groups = [
             {"params": [weights[n] for n in names], "weight_decay": key[2]} for key, names in self._groups.items()
         ]
         self._other = _construct(train, groups) if ":" in train.optimizer else None
-        self._first = {name: torch.zeros_like(local(weight)) for name, weight in weights.items() if not self._other}
-        by_adamw = [name for (by_muon, *_), names in self._groups.items() for name in names if not by_muon]
-        self._second = {name: torch.zeros_like(self._first[name]) for name in by_adamw if not self._other}
-        self._counters = dict(
-            zip(self._first, torch.zeros(len(self._first), device=world.device).unbind(), strict=True)
-        )
+        kinds = {name: kind for (kind, *_), names in self._groups.items() for name in names if not self._other}
+        self._first = {name: torch.zeros_like(local(weights[name])) for name in kinds if kinds[name] != "adamw8bit"}
+        self._second = {name: torch.zeros_like(local(weights[name])) for name in kinds if kinds[name] == "adamw"}
+        self._8bit = {name: adamw8bit.new_state(local(weights[name])) for name in kinds if name not in self._first}
+        self._counters = dict(zip(kinds, torch.zeros(len(kinds), device=world.device).unbind(), strict=True))
 
     def _other_state(self) -> dict[str, dict[str, Any]]:
         known = self._other.state if self._other else {}
@@ -95,6 +100,8 @@ class Optimizer:
         state = {f"updates/{name}": counter for name, counter in self._counters.items()}
         for kind, moments in (("first_moment", self._first), ("second_moment", self._second)):
             state |= {f"{kind}/{name}": shaped_like(moment, self._weights[name]) for name, moment in moments.items()}
+        for name, parts in self._8bit.items():
+            state |= {f"8bit/{key}/{name}": shaped_like(part, self._weights[name]) for key, part in parts.items()}
         for name, values in self._other_state().items():
             state |= {f"optimizer/{key}/{name}": value for key, value in values.items() if torch.is_tensor(value)}
         return state
@@ -129,11 +136,14 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr_factor: Tensor | float, divisor: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
-        """Applies the gradients divided by `divisor`. Returns their norm, and 1 if the step was skipped."""
+        """Applies the gradients divided by `divisor`. Returns their norm, and 1 if the step was skipped.
+
+        A negative `lr_factor` skips it too, so that a recorded step can be tried out.
+        """
         grads = {name: local(weight.grad) for name, weight in self._weights.items() if weight.grad is not None}
         squares = _squared_norm(list(grads.values()))
         norm = (self._world.sum(squares) if self._sharded else squares).sqrt() / divisor
-        skipped = (~(norm + loss).isfinite()).float()
+        skipped = (~(norm + loss).isfinite() | (lr_factor < 0)).float()
         if self._train.clip:
             divisor = divisor * ((norm + 1e-6) / self._train.clip).clamp(min=1)
         if not self._other:
@@ -141,37 +151,43 @@ class Optimizer:
         elif not skipped:  # which waits for the device
             torch._foreach_div_(list(grads.values()), divisor)
             for group, (_, lr, _) in zip(self._other.param_groups, self._groups, strict=True):
-                group["lr"] = lr * lr_factor
+                group["lr"] = lr * float(lr_factor)
             self._other.step()
         for weight in self._weights.values():
             weight.grad = None
         return norm, skipped
 
     def _fused_step(self, grads: dict[str, Tensor], factor: Tensor | float, divisor: Tensor, skipped: Tensor) -> None:
-        for (by_muon, lr, decay), members in self._groups.items():
-            if not (names := [name for name in members if name in grads and grads[name].numel()]):
+        for (kind, lr, decay), members in self._groups.items():
+            if not (names := [name for name in members if name in grads]):
+                continue
+            settings: dict[str, Any] = dict(zip(("beta1", "beta2"), self._train.betas, strict=True))
+            settings |= {"lr": lr * factor, "weight_decay": decay, "eps": _EPS}
+            if kind == "adamw8bit":
+                self._8bit_step(names, grads, divisor, skipped, settings)
+                continue
+            if not (names := [name for name in names if grads[name].numel()]):
                 continue
             weights = [local(self._weights[name]) for name in names]
             first, chosen = [self._first[name] for name in names], [grads[name] for name in names]
-            if by_muon:
+            if kind == "muon":
                 finite = [grad.div_(divisor).nan_to_num_(0, 0, 0) for grad in chosen]
                 muon_step(weights, finite, first, lr * factor, decay, 1 - skipped)
                 continue
             second, counters = [self._second[name] for name in names], [self._counters[name] for name in names]
-            settings: dict[str, Any] = dict(zip(("beta1", "beta2"), self._train.betas, strict=True))
-            settings |= {"lr": lr * factor, "weight_decay": decay, "eps": _EPS, "amsgrad": False, "maximize": False}
-            adamw(
-                weights,
-                chosen,
-                first,
-                second,
-                [],
-                counters,
-                fused=True,
-                grad_scale=divisor,
-                found_inf=skipped,
-                **settings,
-            )
+            settings |= {"amsgrad": False, "maximize": False, "grad_scale": divisor, "found_inf": skipped}
+            adamw(weights, chosen, first, second, [], counters, fused=True, **settings)
+
+    def _8bit_step(
+        self, names: list[str], grads: dict[str, Tensor], divisor: Tensor, skipped: Tensor, settings: dict[str, Any]
+    ) -> None:
+        if skipped:  # the kernel takes its numbers from the host, so this step waits for the device
+            return
+        torch._foreach_add_(counters := [self._counters[name] for name in names], 1)
+        scale, settings = 1 / float(divisor), settings | {"lr": float(settings["lr"])}
+        for name, count in zip(names, torch.stack(counters).tolist(), strict=True):
+            if grads[name].numel():
+                adamw8bit.step(local(self._weights[name]), grads[name], self._8bit[name], int(count), scale, settings)
 
 
 def lr_factor(train: Train, step: int, steps: int) -> float:

@@ -57,7 +57,7 @@ class Batch:
             return Segments(self.host[lengths], self.device)
         if "bounds" in self.host:
             return Bounds(self["bounds"], len(self.host["longest"]))
-        return Grid(self["slots"], self["real_keys"])
+        return Grid(self["slots"], [self[name] for name in self.host if name.startswith("real_keys")])
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,8 @@ class Recipe[C: Config, M: nn.Module](ABC):
         """A module on the CPU whose forward pass takes a `Batch` and returns `Sums`.
 
         `assets` is the corpus's folder, or one that `save` wrote. Weights that are not trained may have type `frozen`.
-        Under FSDP all workers but the first call this with `meta` as the default device, and need not read weights.
+        With `meta` as the default device it need not read weights: so it is called to plan a GPU's memory, and
+        under FSDP by all workers but the first.
         """
 
     @abstractmethod

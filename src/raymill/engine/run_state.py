@@ -4,7 +4,7 @@ import json
 import re
 import time
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import torch
@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from raymill import storage
 from raymill.data.examples import Examples
 from raymill.data.loading import Step
-from raymill.engine import evaluation, hardware, memory
+from raymill.engine import evaluation, startup
 from raymill.engine.callback import Report
 from raymill.engine.checkpoint_writer import CheckpointWriter
+from raymill.engine.execution import Fallback
 from raymill.engine.job import Host, Job
 from raymill.engine.optimizer import lr_factor
 from raymill.engine.recipe import Batch, Scoring
-from raymill.engine.train_step import TrainStep
 from raymill.errors import Diverged, InputError, Interrupted, RaymillError, blame
 from raymill.run.checkpoints import METRICS, STATE, Checkpoint
 from raymill.run.folder import RunFolder
@@ -35,12 +35,14 @@ class Run:
     def __init__(self, job: Job, host: Host) -> None:
         self.job, self.host, self.world, self.config, self.steps = job, host, host.world, job.config, job.steps
         self.folder, self.assets = RunFolder(job.config.output), storage.local_folder(job.corpus.assets)
-        self.trainer = TrainStep(job.recipe, self.assets, self.world)
+        self.trainer = startup.new_trainer(job, self.assets, self.world)
         self.model: nn.Module = self.trainer.model
         self.is_main, self.scoring = self.world.is_main, job.recipe.scoring(self.assets)
-        self.say(self.trainer.notice)
+        for notice in self.trainer.notices:
+            self.say(notice)
         self.progress, self._log = self._resume()
-        self.micro_batch_size = self._choose_micro_batch_size()
+        if self.is_main:
+            startup.store(job, self.world, self.trainer.execution)
         self.clock = self.progress.seconds  # the training time so far, the same on all workers
         self.stopping = self.progress.stopped
         self.save_requested = False
@@ -57,6 +59,10 @@ class Run:
     def step(self) -> int:
         """The updates done so far."""
         return self.progress.step
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self.trainer.execution.micro_batch_size
 
     @property
     def ends_epoch(self) -> bool:
@@ -91,9 +97,19 @@ class Run:
     def close(self) -> None:
         self.cleanup.close()
 
-    def train_step(self, step: Step[Batch], began: float) -> None:
+    def train_step(self, step: Step[Batch], began: float) -> bool:
+        """Whether it was done. If not, the trainer has another `execution`, with which it is to be tried again."""
         progress, factor = self.progress, lr_factor(self.config.train, step.number, self.steps)
-        outcome, self.improved = self.trainer.step(step, factor), None
+        try:
+            outcome, self.improved = self.trainer.step(step, factor), None
+        except Fallback as fallback:
+            if self.is_main or not fallback.together:
+                startup.store(self.job, self.world, fallback.execution)
+            if self.world.size > 1 and not fallback.together:
+                raise  # the others wait in a collective, so the driver starts all again
+            self.trainer.fall_back(fallback)
+            self.say(f"step {self.step + 1}: {fallback}")
+            return False
         progress.step += 1
         progress.examples += step.examples
         progress.tokens += step.tokens
@@ -101,6 +117,7 @@ class Run:
         row = {"step": progress.step, "epoch": step.number // self.job.plan.steps_per_epoch + 1}
         row |= {"examples": progress.examples, "tokens": progress.tokens}
         self._unread.append((row | {"lr": factor * self.config.train.lr, "seconds": progress.seconds}, outcome))
+        return True
 
     def read_losses(self) -> None:
         """Waits for the device. All workers must call it together, as it may end the run."""
@@ -202,14 +219,5 @@ class Run:
             if name in state.get("callbacks", {}):
                 callback.load_state_dict(state["callbacks"][name])
         log = MetricsLog(self.folder.metrics, checkpoint.read(METRICS) if self.is_main else b"")
-        return Progress(**state["progress"]), log
-
-    def _choose_micro_batch_size(self) -> int:
-        """An automatic choice is kept with the run: it goes by free memory, and decides dropout's masks."""
-        progress, train, world = self.progress, self.config.train, self.world
-        card = hardware.describe(world.device) if world.device.type == "cuda" else "cpu"
-        setting = repr((card, world.size, self.trainer.sharded, train.gradient_checkpointing, train.micro_batch_size))
-        if world.maximum(progress.micro_batch_setting != setting)[0] or not progress.micro_batch_size:
-            progress.micro_batch_size = memory.micro_batch_size(self.trainer, self.job.corpus.train)
-            progress.micro_batch_setting = setting
-        return progress.micro_batch_size
+        known = {field.name for field in fields(Progress)}  # format 1 once held the micro-batch size here too
+        return Progress(**{name: value for name, value in state["progress"].items() if name in known}), log

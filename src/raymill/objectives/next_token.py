@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from raymill.engine.compiling import fused
 from raymill.ops.cpu import matmul, weight_gradient
+from raymill.ops.simulation import is_gpu
 
 # Logits held at once. Fewer rows than 512 would leave the matrix multiplications bound by memory.
-_CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 29}
+_CPU_LOGITS, _GPU_LOGITS = 1 << 22, 1 << 29
 _FEWEST_ROWS = 512
 # A GPU's fast matrix kernels need sizes that are a multiple of this, and a vocabulary's may be anything.
 _ALIGNMENT = 8
@@ -64,6 +65,13 @@ def _chunk(
     return loss, right, [_padded(piece.to(options.dtype).contiguous(), part.shape[1], 1) for piece, part in grads]
 
 
+def _chunk_rows(hidden: Tensor, vocabulary: int) -> int:
+    most = _CPU_LOGITS // vocabulary
+    if is_gpu(hidden.device):  # a small pass may be all that fits the card, and then its chunks must be small too
+        most = max(min(_GPU_LOGITS // vocabulary, len(hidden) // 4), _GPU_LOGITS // 16 // vocabulary)
+    return max(1, most // _FEWEST_ROWS) * _FEWEST_ROWS
+
+
 def _padded(matrix: Tensor, size: int, dim: int) -> Tensor:
     missing = size - matrix.shape[dim]
     return nn.functional.pad(matrix, (0, missing) if dim else (0, 0, 0, missing)) if missing else matrix
@@ -71,7 +79,7 @@ def _padded(matrix: Tensor, size: int, dim: int) -> Tensor:
 
 def _add_weight_gradient(total: Tensor | None, grad: Tensor, rows: Tensor) -> Tensor:
     """In fp32: a sum over thousands of rows would pass the largest fp16 number."""
-    if grad.is_cuda and grad.dtype != torch.float32:
+    if is_gpu(grad.device) and grad.dtype != torch.float32:
         if total is None:
             return torch.mm(grad.T, rows, torch.float32)
         return torch.addmm(total, grad.T, rows, torch.float32, out=total)
@@ -87,9 +95,9 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, hidden: Tensor, targets: Tensor, options: _Options, *weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         with_gradient = options.recording and any(ctx.needs_input_grad)
-        multiple = _ALIGNMENT if hidden.is_cuda else 1
+        multiple = _ALIGNMENT if is_gpu(hidden.device) else 1
         cast = [_padded(weight.to(options.dtype), len(weight) + -len(weight) % multiple, 0) for weight in weights]
-        count = max(1, _CHUNK_LOGITS.get(hidden.device.type, 0) // sum(options.sizes) // _FEWEST_ROWS) * _FEWEST_ROWS
+        count = _chunk_rows(hidden, sum(options.sizes))
         loss, right = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
         hidden_grad = torch.zeros_like(hidden) if with_gradient else hidden
         weight_grads: list[Tensor | None] = [None] * len(weights)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raymill.ops import simulation
 from raymill.ops.cpu import dropout as drop
 from raymill.ops.segments import AttentionLayout, Bounds, Segments
 
@@ -18,38 +19,48 @@ def attend_padded(
     causal: bool = False,
     mask: Tensor | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """Attention over `[examples, heads, width, size]`. `mask` is true for keys seen, or is added to the scores."""
-    groups = query.shape[1] // key.shape[1]
-    fused = not softcap and not (dropout and query.is_cpu)
+    """Attention over `[examples, heads, width, size]`. `mask` is true for keys seen, or is added to the scores.
+
+    `sinks` holds one more score for each head, which takes its share of the softmax and has no value.
+    """
+    groups, on_cpu = query.shape[1] // key.shape[1], not simulation.is_gpu(query.device)
+    fused = not softcap and sinks is None and not (dropout and on_cpu)
     if causal and (mask is not None or not fused):
         seen = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril_()
         mask = seen if mask is None else mask & seen if mask.dtype == torch.bool else mask.where(seen, -torch.inf)
         causal = False
     # CUDA's kernels for masks and for fp32 do not share keys between heads.
-    if groups > 1 and not (fused and query.is_cpu):
+    if groups > 1 and not (fused and on_cpu):
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     if fused:
         # Not `enable_gqa=groups > 1`, which under FSDP is a symbol to the compiler, and would break the graph.
         shared: dict[str, Any] = {"enable_gqa": True} if groups > 1 else {}
-        return nn.functional.scaled_dot_product_attention(
-            query, key, value, mask, dropout, causal, scale=scale, **shared
-        )
+        rate = 0.0 if simulation.active else dropout  # for which a GPU's kernel keeps no mask, and the CPU's would
+        return nn.functional.scaled_dot_product_attention(query, key, value, mask, rate, causal, scale=scale, **shared)
     scores = (query * scale) @ key.mT
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     if mask is not None:
         scores = scores.add_(torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask)
-    return drop(scores.softmax(-1, torch.float32), dropout).to(value.dtype) @ value
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    shares = scores.softmax(-1, torch.float32)
+    return drop(shares if sinks is None else shares[..., :-1], dropout).to(value.dtype) @ value
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
+    if not simulation.is_gpu(device) or dtype == torch.float32:
+        return False
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 0)
 
 
-def suits_flash(device: torch.device, dtype: torch.dtype, size: int, softcap: float | None, dropout: float) -> bool:
-    return size % 8 == 0 and size <= 256 and not (softcap or dropout) and has_flash(device, dtype)
+def suits_flash(device: torch.device, dtype: torch.dtype, size: int, plain: bool = True) -> bool:
+    """`plain` says that there is no dropout, soft-capping or sink."""
+    fits = plain and size % 8 == 0 and size <= 256
+    return fits and has_flash(device, dtype) and torch.backends.cuda.flash_sdp_enabled()
 
 
 def _flash(
@@ -73,6 +84,7 @@ def attend(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
     """Self-attention over `[tokens, heads, size]`. With `window`, a causal query sees that many keys, its own too."""
@@ -80,10 +92,11 @@ def attend(
     scale = size**-0.5 if scale is None else scale
     # Norms and rotary embeddings leave queries and keys in fp32 under autocast.
     query, key = query.to(value.dtype), key.to(value.dtype)
+    plain = not (softcap or dropout) and sinks is None
     if isinstance(segments, Bounds) or (
-        isinstance(segments, Segments) and suits_flash(query.device, value.dtype, size, softcap, dropout)
+        isinstance(segments, Segments) and suits_flash(query.device, value.dtype, size, plain)
     ):
-        assert not (softcap or dropout)
+        assert plain
         return _flash(query, key, value, segments, scale, (window - 1 if window else -1, 0 if causal else -1))
     results = []
     for number, parts in enumerate(zip(*map(segments.pad, (query, key, value)), strict=True)):
@@ -93,6 +106,8 @@ def attend(
         if window and (torch.compiler.is_compiling() or window < width):
             mask = torch.ones(width, width, dtype=torch.bool, device=query.device).triu_(1 - window)
         heads = [part.transpose(1, 2) for part in parts]
-        result = attend_padded(*heads, scale=scale, causal=causal, mask=mask, softcap=softcap, dropout=dropout)
+        result = attend_padded(
+            *heads, scale=scale, causal=causal, mask=mask, softcap=softcap, sinks=sinks, dropout=dropout
+        )
         results.append(result.transpose(1, 2))
     return segments.unpad(results)

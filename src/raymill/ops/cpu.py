@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from raymill.ops import simulation
+
 # Below this many multiplications, or with a thin side, oneDNN's set-up costs more than it saves.
 _ONEDNN_FROM = 1 << 24
 # It keeps what it has set up for each shape, and a round number of rows comes again.
@@ -23,6 +25,7 @@ def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
     if (
         not (HAS_ONEDNN and rows.is_cpu and rows.dtype == weight.dtype == torch.float32)
         or torch.compiler.is_compiling()
+        or simulation.active
     ):
         return False
     count = rows.numel() // rows.shape[-1] if rows.numel() else 0
@@ -100,6 +103,8 @@ def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
     kind = values.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else values.dtype
     with torch.autocast(kind, enabled=False):
+        if simulation.active:  # it keeps for the backward pass what CUDA's fused kernel keeps
+            return _RMSNorm.apply(values, weight.to(values.dtype), eps).to(dtype)
         return nn.functional.rms_norm(values, weight.shape, weight.to(values.dtype), eps).to(dtype)
 
 
@@ -127,8 +132,8 @@ def keep_mask(shape: torch.Size, rate: float) -> tuple[Tensor, float]:
 def dropout(values: Tensor, rate: float) -> Tensor:
     if not rate:
         return values
-    if not values.is_cpu or torch.compiler.is_compiling():
-        return nn.functional.dropout(values, rate)
+    if simulation.is_gpu(values.device) or torch.compiler.is_compiling():
+        return torch.native_dropout(values, rate, True)[0]
     kept, factor = keep_mask(values.shape, rate)
     return values * kept.to(values.dtype).mul_(factor)
 

@@ -3,8 +3,9 @@
 import sys
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def _is_sharded(tensor: Tensor) -> bool:
@@ -29,6 +30,15 @@ def shaped_like(rows: Tensor, weight: Any) -> Tensor:
     """`rows` as this worker's part of a tensor that is spread as `weight` is."""
     if not _is_sharded(weight):
         return rows
+    whole = torch.empty(len(weight), *rows.shape[1:], device="meta")
     return type(weight).from_local(
-        rows, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
+        rows, weight.device_mesh, weight.placements, shape=whole.shape, stride=whole.stride()
     )
+
+
+def most_calls(count: int, block: nn.Module, device: torch.device) -> int:
+    """Under FSDP each call of a block gathers its weights, so all workers must call it as often as the busiest."""
+    if not hasattr(block, "unshard"):
+        return count
+    dist.all_reduce(most := torch.tensor(count, device=device), dist.ReduceOp.MAX)
+    return int(most)

@@ -17,6 +17,11 @@ _FEW_SLOTS = 1 << 15
 _CALL_COST = {"cpu": 1 << 12, "cuda": 1 << 19}
 
 
+def _joined(buckets: list[Tensor]) -> Tensor:
+    flat = [bucket.flatten(0, 1) for bucket in buckets]
+    return torch.cat(flat) if len(flat) > 1 else flat[0]
+
+
 class Segments:
     """Where the examples lie among the tokens. It is built on the host, so using it never waits for the device."""
 
@@ -66,9 +71,7 @@ class Segments:
         return [part.unflatten(0, (len(bucket), -1)) for part, bucket in zip(parts, self.buckets, strict=True)]
 
     def unpad(self, buckets: list[Tensor]) -> Tensor:
-        flat = [bucket.flatten(0, 1) for bucket in buckets]
-        tokens = torch.cat(flat) if len(flat) > 1 else flat[0]
-        return tokens if self._slots is None else tokens.index_select(0, self._slots)
+        return _joined(buckets) if self._slots is None else _joined(buckets).index_select(0, self._slots)
 
 
 @dataclass(frozen=True)
@@ -81,34 +84,30 @@ class Bounds:
 
 @dataclass(frozen=True)
 class Grid:
-    """A single bucket. The filler tokens lie in its padding."""
+    """A fixed number of buckets. The filler tokens lie in their padding."""
 
-    slots: Tensor  # each token's place in the bucket
-    real: Tensor  # `[examples, 1, 1, width]`
+    slots: Tensor  # each token's place among those of all buckets
+    real_keys: list[Tensor]  # for each bucket, `[examples, 1, 1, width]`
 
     @property
     def longest(self) -> int:
-        return self.real.shape[-1]
-
-    @property
-    def real_keys(self) -> list[Tensor]:
-        return [self.real]
+        return self.real_keys[0].shape[-1]
 
     def pad(self, tokens: Tensor) -> list[Tensor]:
-        examples, width, rest = self.real.shape[0], self.longest, tokens.shape[1:]
-        return [
-            tokens.new_zeros(examples * width, *rest).index_copy_(0, self.slots, tokens).view(examples, width, *rest)
-        ]
+        sizes, rest = [real.numel() for real in self.real_keys], tokens.shape[1:]
+        parts = tokens.new_zeros(sum(sizes), *rest).index_copy_(0, self.slots, tokens).split(sizes)
+        return [part.view(len(real), real.shape[-1], *rest) for part, real in zip(parts, self.real_keys, strict=True)]
 
     def unpad(self, buckets: list[Tensor]) -> Tensor:
-        return buckets[0].flatten(0, 1).index_select(0, self.slots)
+        return _joined(buckets).index_select(0, self.slots)
 
 
 type AttentionLayout = Segments | Bounds | Grid
 
 
-def round_tokens(count: int) -> int:
-    return count + -count % _TOKEN_STEP
+def round_tokens(count: int, among: int = 0) -> int:
+    """Up to a multiple of 128 or, for fewer shapes among large batches, of a 32nd to a 64th of their tokens."""
+    return count + -count % max(_TOKEN_STEP, _power_of_two(among or count) // 64)
 
 
 def filled(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
@@ -126,20 +125,29 @@ def static_bounds(lengths: np.ndarray) -> tuple[int, dict[str, np.ndarray]]:
     return tokens, {"bounds": bounds, "longest": np.zeros(_power_of_two(longest), bool)}
 
 
-def static_grid(lengths: np.ndarray, most_slots: float) -> tuple[int, dict[str, np.ndarray]] | None:
-    """The tokens of a static batch, and the arrays of its `Grid`. None if the lengths are too uneven for one bucket."""
-    longest = int(lengths.max())
-    if len(lengths) * longest > most_slots:
-        return None
-    real = np.arange(longest + -longest % _WIDTH_STEP) < lengths[:, None, None, None]
-    slots = np.argsort(~real.ravel(), kind="stable")[: round_tokens(int(lengths.sum()))]
-    return len(slots), {"slots": slots, "real_keys": real}
+def static_grid(lengths: np.ndarray, buckets: int = 1) -> tuple[int, dict[str, np.ndarray]]:
+    """The tokens of a static batch, and the arrays of its `Grid`."""
+    # Each bucket spans the same ratio of lengths. Even ones stay in the first, so that their shapes come again.
+    ratio = max(2.0, (lengths.max() / lengths.min()) ** (1 / buckets))
+    bucket_of = (lengths[:, None] < lengths.max() / ratio ** np.arange(1, buckets)).sum(1)
+    starts, masks = np.zeros(len(lengths), np.int64), list[np.ndarray]()
+    for members in (np.flatnonzero(bucket_of == bucket) for bucket in range(buckets)):
+        longest = int(lengths[members].max(initial=1))
+        width = longest + -longest % _WIDTH_STEP
+        starts[members] = sum(mask.size for mask in masks) + width * np.arange(len(members))
+        # The compiler would make other kernels for a bucket of no or one example.
+        sizes = filled(lengths[members], max(len(members), min(2, buckets)))
+        masks.append(np.arange(width) < sizes[:, None, None, None])
+    real = np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    padding = np.flatnonzero(~np.concatenate([mask.ravel() for mask in masks]))
+    slots = np.concatenate([real, padding])[: round_tokens(len(real))]
+    return len(slots), {"slots": slots} | {f"real_keys_{number}": mask for number, mask in enumerate(masks)}
 
 
 def on_grid(lengths: np.ndarray, by_token: dict[str, np.ndarray]) -> dict[str, np.ndarray] | None:
-    """A static batch of short examples, with zeros for the filler tokens. `real` tells the others from them."""
-    if not (found := static_grid(lengths, max(_FEW_SLOTS, 4 * int(lengths.sum())))):
+    """A static batch of short examples in one bucket, unless they are too uneven. `real` is false for fillers."""
+    if len(lengths) * int(lengths.max()) > max(_FEW_SLOTS, 4 * int(lengths.sum())):
         return None
-    tokens, layout = found
+    tokens, layout = static_grid(lengths)
     real = {"real": np.arange(tokens) < lengths.sum()}
     return layout | real | {name: filled(values, tokens) for name, values in by_token.items()}

@@ -22,7 +22,16 @@ from raymill.data.index import Indexer
 from raymill.engine.hardware import DTYPES
 from raymill.engine.recipe import Goal, Recipe, Scores, Scoring
 from raymill.errors import InputError, blame
-from raymill.models.causal import composing, prompts, sampling, transcription, verification, vocabulary, weights
+from raymill.models.causal import (
+    composing,
+    prompts,
+    quantization,
+    sampling,
+    transcription,
+    verification,
+    vocabulary,
+    weights,
+)
 from raymill.models.causal.model import CausalLM
 from raymill.models.causal.spec import ADAPTER, NOTES, ModelSpec, base_of, is_location, read_notes
 from raymill.recipes.token_data import TokenData
@@ -118,13 +127,16 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
     def build(self, assets: Path, frozen: torch.dtype) -> CausalLM:
         lora, adapter = getattr(self.config.model, "lora", None), self._adapter()
         base = self._base(read_notes(assets).get("base"))
-        lm = weights.load(assets, self._key, base, frozen if lora else torch.float32)
+        # An adapter that is not trained on is merged into the weights, which 16 bits would round away.
+        lm = weights.load(assets, self._key, base, frozen if lora or not adapter else torch.float32, trained=not lora)
         if adapter or lora:
             from raymill.models.causal import adapters  # peft takes seconds to import
 
             adapters.restore(lm, adapter, lora) if adapter else adapters.add(lm, lora)  # type: ignore[arg-type]
         model = self.wrap(lm, assets, base if lora else None)
         model.original = base
+        if getattr(self.config.model, "quantize", None):
+            quantization.quantize(model.blocks)
         if (first := model.notes.get("added_from")) is not None:
             vocabulary.split(lm, first)
         return model
@@ -209,7 +221,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
 
     @override
     def try_saving(self, model: CausalLM, assets: Path, folder: Path) -> None:
-        sharded = self.config.scale.strategy == "fsdp" and self.config.scale.workers > 1
+        sharded = hasattr(model, "unshard")
         if sharded or (not model.base and sum(map(torch.numel, model.parameters())) > _TRIED_WHOLE):
             weights.save_settings(model, folder)
         else:
@@ -220,6 +232,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         if model.base:
             from raymill.models.causal import adapters
 
+            quantization.dequantize(model.lm)
             adapters.merge(model.lm)
         weights.save(model, folder, self._whole_dtype(model))
 

@@ -24,6 +24,7 @@ FINISHED = (*COMPLETE, "pruned")  # these have a model
 _FREE = (
     *("output", "scale.", "generate.", "export.", "log.", "data.cache"),
     *("train.micro_batch_size", "train.gradient_checkpointing", "train.compile", "train.cuda_graphs"),
+    "train.deterministic",
     *("train.checkpoint_every", "train.keep_checkpoints", "train.eval_every", "train.profile", "train.callbacks"),
     # The fingerprint decides whether the data is the same.
     *("data.path", "data.val_path"),
@@ -88,7 +89,7 @@ class RunFolder:
         taken |= names & (
             {"trials", "trials.csv", "rungs", "best.yaml"}
             if sweep
-            else {"profile.json", "trackers.json", "data_files.json"}
+            else {"profile.json", "trackers.json", "data_files.json", "execution.json"}
         )
         if taken and not ("summary.json" in names and "raymill" in self.read_summary().get("versions", {})):
             raise InputError(f"output: {self.location} holds {min(taken)} but is no raymill run; choose another folder")

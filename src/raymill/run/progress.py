@@ -21,8 +21,6 @@ class Progress:
     evaluations_without_gain: int = 0
     stopped: bool = False  # by a callback of the user's
     eval_examples: int | None = None  # of each periodic evaluation
-    micro_batch_size: int | None = None  # as it was chosen automatically
-    micro_batch_setting: str = ""  # the hardware and the keys for which it was chosen
     previews: list[dict[str, Any]] = field(default_factory=list)
 
     def is_best(self, loss: float) -> bool:

@@ -11,14 +11,15 @@ from transformers.pytorch_utils import Conv1D
 
 from raymill.ops.attention import attend, suits_flash
 from raymill.ops.cpu import Dropout, Linear, RMSNorm, linear
-from raymill.ops.segments import AttentionLayout
+from raymill.ops.segments import AttentionLayout, Segments
 
 PACKED = "raymill_packed"
-# Tokens meet only in attention in these, and the tests compare each with transformers. All others, such as
-# recurrent and hybrid models, get each example in a forward pass of its own.
+# Tokens meet only in attention in these, or in a `linear_attn` layer, and the tests compare each with transformers.
+# All others get each example in a forward pass of its own.
 ARCHITECTURES = (
-    *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
-    *("olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
+    *("cohere", "gemma", "gemma2", "gemma3_text", "gemma4_text", "gpt2", "gpt_neox", "gpt_oss", "granite", "llama"),
+    *("mistral", "mixtral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text"),
+    *("qwen3_5_moe_text", "smollm3"),
 )
 _PLAIN_NORMS = {
     f"{name}RMSNorm" for name in ("Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3")
@@ -31,15 +32,21 @@ def allowed(architecture: Any) -> bool:
     return architecture.model_type in ARCHITECTURES and "dynamic" not in rope and "longrope" not in rope
 
 
-def takes_flash(architecture: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    size = getattr(architecture, "head_dim", None) or architecture.hidden_size // architecture.num_attention_heads
-    rate = getattr(architecture, "attn_pdrop", None) or getattr(architecture, "attention_dropout", 0.0)
-    return suits_flash(device, dtype, size, getattr(architecture, "attn_logit_softcapping", None), rate)
+def head_sizes(decoder: nn.Module) -> set[int]:
+    layers = decoder.modules()
+    return {getattr(layer, name) for layer in layers for name in ("head_dim", "head_size") if hasattr(layer, name)}
 
 
-def routes(architecture: Any) -> bool:
-    """Whether it is a mixture of experts, whose kernels depend on where the tokens go."""
-    return hasattr(architecture, "num_experts_per_tok")
+def takes_flash(architecture: Any, sizes: set[int], device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether all of its layers do."""
+    features = ("attn_pdrop", "attention_dropout", "attn_logit_softcapping")
+    plain = not any(getattr(architecture, name, None) for name in features)
+    return all(suits_flash(device, dtype, size, plain) for size in sizes)
+
+
+def has_static_shapes(decoder: nn.Module) -> bool:
+    """Experts run other kernels as the tokens are routed, and recurrent layers loop over an example's length."""
+    return not any(name.endswith((".experts", ".linear_attn")) for name, _ in decoder.named_modules())
 
 
 def logit_scale(architecture: Any) -> float:
@@ -50,7 +57,7 @@ def logit_scale(architecture: Any) -> float:
 
 
 def softcap(architecture: Any, name: str) -> float | None:
-    return getattr(architecture, name) if architecture.model_type in ("gemma2", "gemma3_text") else None
+    return getattr(architecture, name) if architecture.model_type in ("gemma2", "gemma3_text", "gemma4_text") else None
 
 
 def _attention(
@@ -65,11 +72,12 @@ def _attention(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = (heads.squeeze(0).transpose(0, 1) for heads in (query, key, value))
     options: dict[str, Any] = {"scale": scaling, "window": sliding_window, "softcap": softcap, "dropout": dropout}
-    return attend(query, key, value, segments, causal=True, **options).unsqueeze(0), None
+    return attend(query, key, value, segments, causal=True, sinks=s_aux, **options).unsqueeze(0), None
 
 
 AttentionInterface.register(PACKED, _attention)
@@ -91,6 +99,27 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
     return result.unflatten(0, x.shape[:-1])
 
 
+def _recurrent(layer: Any, hidden_states: Tensor, segments: Segments | None = None, **kwargs: Any) -> Tensor:
+    """Each example starts from an empty state, as a row of a padded batch."""
+    if segments is None:
+        return type(layer).forward(layer, hidden_states, **kwargs)
+    return segments.unpad([type(layer).forward(layer, part) for part in segments.pad(hidden_states[0])])[None]
+
+
+def _experts(layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Autocast passes over grouped matrix multiplications, so trained experts would run in fp32."""
+    kind, weights = hidden.device.type, dict(layer.named_parameters(recurse=False))
+    # The 16-bit kernels need rows of a multiple of 16 bytes.
+    fits = torch.is_autocast_enabled(kind) and not any(size % 8 for w in weights.values() for size in w.shape[1:])
+    cast = {name: weight.to(torch.get_autocast_dtype(kind)) for name, weight in weights.items() if fits}
+    vars(layer).update(cast)  # found there before the parameters of the same names
+    try:
+        return type(layer).forward(layer, hidden, *args, **kwargs)
+    finally:
+        for name in cast:
+            del vars(layer)[name]
+
+
 def _is_plain_lora(layer: Any) -> bool:
     is_linear = type(layer).__module__.startswith("peft.tuners.lora") and type(layer).__name__.startswith("Linear")
     return is_linear and not layer.lora_variant and layer.lora_B["default"].bias is None
@@ -105,6 +134,10 @@ def swap_layers(lm: nn.Module) -> None:
                 layer.__class__ = quicker[type(layer)]
             elif _is_plain_lora(layer):
                 layer.forward = MethodType(_adapted, layer)
+            elif name == "linear_attn":
+                layer.forward = MethodType(_recurrent, layer)
+            elif type(layer).__name__.endswith("Experts"):
+                layer.forward = MethodType(_experts, layer)
             elif type(layer) is NewGELUActivation:
                 setattr(parent, name, nn.GELU("tanh"))
             elif type(layer).__name__ in _PLAIN_NORMS:
@@ -129,7 +162,9 @@ class LastBlockRows:
         self._tokens = inputs[0].shape[1]
         return (inputs[0].index_select(1, self.rows),)
 
-    def _scatter(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor | None:
+    def _scatter(self, layer: nn.Module, inputs: tuple[Tensor], output: Any) -> Any:
         if self.rows is None:
             return None
+        if isinstance(output, tuple):  # with a router's scores
+            return self._scatter(layer, inputs, output[0]), *output[1:]
         return torch.index_copy(output.new_zeros(1, self._tokens, output.shape[2]), 1, self.rows, output)

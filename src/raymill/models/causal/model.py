@@ -18,12 +18,13 @@ from raymill.models.causal import fast_path, vocabulary
 from raymill.models.causal.spec import context_of, is_multimodal, read_notes
 from raymill.objectives.load_balancing import top_k_loss
 from raymill.objectives.next_token import cross_entropy
+from raymill.ops import dtensor
 from raymill.ops.segments import filled, round_tokens, static_bounds, static_grid
 from raymill.sources.encoding import Encoder
 
 # With more of the tokens labelled than this, picking them out in the last block costs more than it saves.
 _FEW_LABELS = 0.75
-_MOST_SLOTS_PER_TOKEN = 1.5
+_BUCKETS = 4  # of a static batch without flash attention, unless most of its examples have one length
 
 # The summed cross-entropy, the count of right guesses, and a mixture of experts' summed load-balancing loss.
 type Losses = tuple[Tensor, Tensor, Tensor | None]
@@ -48,6 +49,7 @@ class CausalLM(nn.Module):
                 weight.requires_grad = False
         fast_path.swap_layers(lm)
         config._attn_implementation = fast_path.PACKED if self.packed else self._own_attention
+        self._static_shapes, self._head_sizes = fast_path.has_static_shapes(lm), fast_path.head_sizes(self.decoder)
         self._last_block = fast_path.LastBlockRows(self.blocks[-1] if self.packed else nn.Module())
 
     @property
@@ -82,20 +84,18 @@ class CausalLM(nn.Module):
         return sizes
 
     def steady(self, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
-        if not self.packed or fast_path.routes(self.config):
+        if not (self.packed and self._static_shapes):
             return None
         lengths, rows, targets = arrays["lengths"], arrays["rows"], arrays["targets"]
-        flash = fast_path.takes_flash(self.config, device, dtype)
-        if not (
-            found := static_bounds(lengths) if flash else static_grid(lengths, _MOST_SLOTS_PER_TOKEN * lengths.sum())
-        ):
-            return None
-        tokens, layout = found
+        if fast_path.takes_flash(self.config, self._head_sizes, device, dtype):
+            tokens, layout = static_bounds(lengths)
+        else:
+            tokens, layout = static_grid(lengths, 1 if np.median(lengths) == lengths.max() else _BUCKETS)
         everywhere = np.full(tokens, -1)
         everywhere[rows] = targets
         # Spare rows repeat a token that has no label, and so no gradient that they could count twice.
-        few = round_tokens(len(rows)) < tokens
-        rows = filled(rows, round_tokens(len(rows)), int(everywhere.argmin())) if few else np.arange(tokens)
+        count = round_tokens(max(len(rows), 1), tokens)
+        rows = filled(rows, count, int(everywhere.argmin())) if count < tokens else np.arange(tokens)
         labels = {"rows": rows, "targets": everywhere[rows].clip(0), "real": everywhere[rows] >= 0}
         return layout | labels | {name: filled(arrays[name], tokens) for name in ("input_ids", "positions")}
 
@@ -111,8 +111,9 @@ class CausalLM(nn.Module):
     def _packed_loss(self, batch: Batch) -> Losses:
         labelled, tokens = len(batch.host["rows"]), len(batch.host["input_ids"])
         routing = {"output_router_logits": True} if self._router_weight and self.training else {}
+        selects = batch.static_shapes or labelled < _FEW_LABELS * tokens  # a compiled block must always do the same
         # It stays set after this pass, for gradient checkpointing to repeat it.
-        self._last_block.rows = batch["rows"] if labelled < _FEW_LABELS * tokens and not routing else None
+        self._last_block.rows = batch["rows"] if selects and not routing else None
         inputs = {"input_ids": batch["input_ids"][None], "position_ids": batch["positions"][None]}
         outputs = self.decoder(**inputs, use_cache=False, segments=batch.layout(), **routing)
         hidden, head = outputs.last_hidden_state.squeeze(0), self.lm.get_output_embeddings()
@@ -138,6 +139,8 @@ class CausalLM(nn.Module):
             logits.append(outputs.logits[0, rows - start].float())
             if routing and torch.is_tensor(outputs.get("aux_loss")):
                 imbalances.append(outputs.aux_loss * len(rows))
+        for _ in range(dtensor.most_calls(len(lengths), self, batch.device) - len(lengths)):
+            logits.append(self.lm(input_ids=ids[None], use_cache=False).logits[0, :0].float())
         joined, targets = torch.cat(logits), batch["targets"]
         loss = nn.functional.cross_entropy(joined, targets, reduction="sum")
         return loss, (joined.argmax(1) == targets).sum(), torch.stack(imbalances).sum() if imbalances else None

@@ -3,11 +3,13 @@
 import copy
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from raymill import storage
@@ -41,18 +43,38 @@ def _pretrained(key: str, name: str, architecture: Any, dtype: torch.dtype, wher
     return lm
 
 
-def load(assets: Path, key: str, name: str | None, dtype: torch.dtype) -> Any:
-    """The transformers model that the assets describe, with the weights at `name` or random ones."""
+def _stored_dtype(name: str, where: dict[str, Any]) -> torch.dtype:
+    """The type that loses nothing of the weights. Their config may name another than their files have."""
+    with suppress(OSError, TypeError, ValueError, SafetensorError):
+        folder, cached = spec.readable(name), partial(transformers.utils.cached_file, **where)
+        try:
+            files = set(storage.read_json(cached(folder, "model.safetensors.index.json"))["weight_map"].values())
+        except (OSError, TypeError):
+            files = {"model.safetensors"}
+        opened = (safe_open(cached(folder, file), "pt") for file in files)
+        types = {file.get_slice(key).get_dtype() for file in opened for key in file.keys()}  # noqa: SIM118
+        return {("BF16",): torch.bfloat16, ("F16",): torch.float16}.get(tuple(types), torch.float32)
+    return torch.float32
+
+
+def load(assets: Path, key: str, name: str | None, dtype: torch.dtype, trained: bool) -> Any:
+    """The transformers model that the assets describe, with the weights at `name` or random ones.
+
+    Weights that are to be `trained` in 16 bits come in their files' type. They then stay mapped from those files,
+    and take no memory of the host's on their way to a GPU.
+    """
     architecture = read_architecture(assets)
     size = architecture.get_text_config().vocab_size
     where = {"revision": spec.read_notes(assets).get("revision", "main")}
     if name is None or torch.get_default_device().type == "meta":
         with spec.loading("model.overrides", f"a {architecture.model_type} model"):
-            lm = transformers.AutoModelForCausalLM.from_config(architecture, dtype=dtype)
+            lm = transformers.AutoModelForCausalLM.from_config(architecture, dtype=torch.float32 if trained else dtype)
             if name:  # under FSDP, all workers must stop generating at the same tokens
                 with suppress(OSError):
                     lm.generation_config = transformers.GenerationConfig.from_pretrained(spec.readable(name), **where)
         return lm
+    if trained and dtype != torch.float32:
+        dtype = _stored_dtype(name, where)
     lm = _pretrained(key, name, architecture, dtype, where)
     new_rows = assets / spec.NEW_ROWS
     vocabulary.resize(lm, size, storage.read_json(str(new_rows)) if new_rows.exists() else None)
