@@ -241,3 +241,15 @@ def test_the_gpu_check_runs_from_the_source_tree_without_ray(tmp_path):
     assert re.search(rf"\| `graphs` \| \d+ \| 16 {outcome}", result.stdout) and result.returncode == (
         outcome != "passed"
     )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_cuda_a_broken_capture_is_survived(plain, tmp_path, capsys):
+    class Peek(raymill.Callback):
+        def on_start(self, run):
+            run.model.register_forward_hook(lambda model, inputs, sums: sums["loss"].item() and None)
+
+    keys = f"output={tmp_path}", "scale.device=cuda", "model.dropout=0.1"
+    summary = raymill.train(plain("distill"), keys, callbacks=[Peek()])
+    assert summary["status"] == "finished" and "train.cuda_graphs is turned off" in capsys.readouterr().err
+    torch.cuda.empty_cache()

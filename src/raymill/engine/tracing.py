@@ -1,5 +1,6 @@
 """A pass on fake tensors, which have shapes and no contents: what it would take of a GPU, with none at hand."""
 
+import logging
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,10 @@ from raymill.ops import simulation
 # A compiler fuses none of these, or they touch only a small part of what they are given.
 _NOT_TRAFFIC = ("mm", "attention", "attn", "empty", "embedding", "gather", "scatter", "_unsafe_view", "detach")
 _MOST_OPERATIONS = 150_000  # as in a recurrent layer's loop over tokens
+
+
+# A pass that cannot be traced is no failure for the user to see.
+logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
 
 
 class Meter(TorchDispatchMode):

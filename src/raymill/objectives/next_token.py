@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from raymill.engine.compiling import fused
+from raymill.ops import simulation
 from raymill.ops.cpu import matmul, weight_gradient
-from raymill.ops.simulation import is_gpu
 
 # Logits held at once. Fewer rows than 512 would leave the matrix multiplications bound by memory.
 _CPU_LOGITS, _GPU_LOGITS = 1 << 22, 1 << 29
@@ -67,7 +67,9 @@ def _chunk(
 
 def _chunk_rows(hidden: Tensor, vocabulary: int) -> int:
     most = _CPU_LOGITS // vocabulary
-    if is_gpu(hidden.device):  # a small pass may be all that fits the card, and then its chunks must be small too
+    if simulation.is_gpu(
+        hidden.device
+    ):  # a small pass may be all that fits the card, and then its chunks must be small too
         most = max(min(_GPU_LOGITS // vocabulary, len(hidden) // 4), _GPU_LOGITS // 16 // vocabulary)
     return max(1, most // _FEWEST_ROWS) * _FEWEST_ROWS
 
@@ -79,10 +81,11 @@ def _padded(matrix: Tensor, size: int, dim: int) -> Tensor:
 
 def _add_weight_gradient(total: Tensor | None, grad: Tensor, rows: Tensor) -> Tensor:
     """In fp32: a sum over thousands of rows would pass the largest fp16 number."""
-    if is_gpu(grad.device) and grad.dtype != torch.float32:
+    if simulation.is_gpu(grad.device) and grad.dtype != torch.float32:
         if total is None:
             return torch.mm(grad.T, rows, torch.float32)
-        return torch.addmm(total, grad.T, rows, torch.float32, out=total)
+        # Fake tensors do not know this form in every torch, and it allocates nothing.
+        return total if simulation.active else torch.addmm(total, grad.T, rows, torch.float32, out=total)
     more = weight_gradient(grad.float(), rows.float()) if grad.dtype == torch.float16 else weight_gradient(grad, rows)
     return more.float() if total is None else total.add_(more)
 
@@ -95,7 +98,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, hidden: Tensor, targets: Tensor, options: _Options, *weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         with_gradient = options.recording and any(ctx.needs_input_grad)
-        multiple = _ALIGNMENT if is_gpu(hidden.device) else 1
+        multiple = _ALIGNMENT if simulation.is_gpu(hidden.device) else 1
         cast = [_padded(weight.to(options.dtype), len(weight) + -len(weight) % multiple, 0) for weight in weights]
         count = _chunk_rows(hidden, sum(options.sizes))
         loss, right = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
