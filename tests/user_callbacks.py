@@ -1,5 +1,10 @@
 """Callbacks as a user would write them."""
 
+import gc
+import weakref
+
+import torch
+
 import raymill
 
 
@@ -34,3 +39,44 @@ class Count(raymill.Callback):
 
     def load_state_dict(self, state):
         self.calls = state["calls"]
+
+
+class SmallCard(raymill.Callback):
+    """From step 7 on, the last worker runs out of memory between two blocks, unless its pass is small enough."""
+
+    def __init__(self, where, most_rows=0):
+        self.where, self.most_rows = where, most_rows
+
+    def on_start(self, run):
+        def fail(*_):
+            execution = run.trainer.execution
+            fits = execution.micro_batch_size <= self.most_rows or execution.gradient_checkpointing
+            if run.step >= 6 and not fits and run.world.rank == run.world.size - 1:
+                raise torch.OutOfMemoryError
+
+        def between(block, inputs, output):
+            if block.training:
+                fail() if self.where == "forward" else output.register_hook(fail)
+
+        run.model.blocks[0].register_forward_hook(between)
+
+
+class HeldBytes(raymill.Callback):
+    """Logs the bytes of all tensors at the end of a forward pass, those kept for the backward pass included."""
+
+    def on_start(self, run):
+        saved = weakref.WeakSet()
+
+        def keep(tensor):
+            saved.add(tensor.untyped_storage())
+            return tensor.detach()
+
+        def count(model, inputs, output):
+            plain = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
+            self.held = sum(storage.nbytes() for storage in {*saved, *(each.untyped_storage() for each in plain)})
+
+        run.cleanup.enter_context(torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor))
+        run.model.register_forward_hook(count)
+
+    def on_step(self, run):
+        run.log({"held": self.held})

@@ -142,7 +142,7 @@ def test_ten_such_steps_in_a_row_end_the_run(tmp_path):
 
 
 def test_out_of_memory_names_a_setting(tmp_path):
-    with pytest.raises(raymill.RaymillError, match=r"out of memory: lower train\.micro_batch_size"):
+    with pytest.raises(raymill.RaymillError, match=r"out of memory: .*train\.optimizer=adamw8bit"):
         raymill.train(values(tmp_path, "run", "model.fault=memory"))
 
 

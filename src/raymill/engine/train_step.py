@@ -43,7 +43,8 @@ class TrainStep(EvalStep):
         for block in recipe.blocks(self.model):
             block.forward = partial(self._recomputed, block.forward)
         # CUDA cannot capture DDP's exchange, or an optimizer's wait for the device.
-        replayable = recipe.config.scale.workers == 1 and recipe.config.train.optimizer in ("adamw", "muon")
+        replayable = self.execution.cuda_graphs and recipe.config.scale.workers == 1
+        replayable = replayable and recipe.config.train.optimizer in ("adamw", "muon")
         self._graphs = Graphs(world.device) if replayable and cuda_graphs.Recorder.suits(world.device) else None
         self.optimizer = self._new_optimizer()
         self._state = model_state(self.model)

@@ -21,6 +21,7 @@ ARCHITECTURES = (
     *("mistral", "mixtral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text"),
     *("qwen3_5_moe_text", "smollm3"),
 )
+_NARROW_ROTARY = set(ARCHITECTURES) - {"olmo2", "olmo3"}  # these keep theirs in fp32 on purpose
 _PLAIN_NORMS = {
     f"{name}RMSNorm" for name in ("Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3")
 }
@@ -120,12 +121,19 @@ def _experts(layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             del vars(layer)[name]
 
 
+def _narrowed(layer: nn.Module, inputs: Any, angles: Any) -> Any:
+    """Rotary embeddings in the type of the queries, as a 16-bit model has them. In fp32 they would widen both."""
+    if not (isinstance(angles, tuple) and torch.is_autocast_enabled(kind := angles[0].device.type)):
+        return None
+    return tuple(part.to(torch.get_autocast_dtype(kind)) for part in angles)
+
+
 def _is_plain_lora(layer: Any) -> bool:
     is_linear = type(layer).__module__.startswith("peft.tuners.lora") and type(layer).__name__.startswith("Linear")
     return is_linear and not layer.lora_variant and layer.lora_B["default"].bias is None
 
 
-def swap_layers(lm: nn.Module) -> None:
+def swap_layers(lm: Any) -> None:
     """Quicker layers with the same weights, names and results."""
     quicker: dict[type, type] = {nn.Linear: Linear, nn.Dropout: Dropout, Conv1D: _Conv1D}
     for parent in list(lm.modules()):
@@ -134,6 +142,8 @@ def swap_layers(lm: nn.Module) -> None:
                 layer.__class__ = quicker[type(layer)]
             elif _is_plain_lora(layer):
                 layer.forward = MethodType(_adapted, layer)
+            elif name == "rotary_emb" and lm.config.model_type in _NARROW_ROTARY:
+                layer.register_forward_hook(_narrowed)
             elif name == "linear_attn":
                 layer.forward = MethodType(_recurrent, layer)
             elif type(layer).__name__.endswith("Experts"):
