@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
+from torch.distributed import device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
@@ -104,8 +105,11 @@ def ours(job: Job, execution: Execution, passes: int) -> Usage:
     # FSDP needs CUDA's streams, so it runs on fake CPU tensors that take the GPU's paths, with made-up peers.
     device = torch.device("cpu") if execution.sharded else CUDA
     usage, resize, batch = Usage(device), torch.UntypedStorage.resize_, Batch(arrays, device)
+    stack = ExitStack()
     if execution.sharded:
         dist.init_process_group("fake", rank=0, world_size=workers, store=FakeStore())
+        mesh = device_mesh.init_device_mesh("cpu", (workers,))  # which reads values
+        stack.enter_context(mock.patch.object(device_mesh, "init_device_mesh", return_value=mesh))
     world = World(torch.device("cpu"), execution.sharded)
     world.device, world.gather = device, lambda value: [value]
 
@@ -116,7 +120,7 @@ def ours(job: Job, execution: Execution, passes: int) -> Usage:
             distributed.shard(model, job.recipe.blocks(model), world, self.dtype)
             return model
 
-    with ExitStack() as stack:
+    with stack:
         stack.enter_context(simulation.as_on_gpu() if execution.sharded else nullcontext())
         stack.enter_context(mock.patch.object(nn.functional, "rms_norm", FusedNorm.apply))
         stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: usage.note(resize(s, n))))

@@ -31,7 +31,10 @@ def benchmark(name: str, *options: str) -> list[str]:
 PARTS = {
     "attention": tests("tests/causal", "test_on_cuda"),
     "eager": tests(CURVES, "eager and direct"),
-    "graphs": tests(CURVES, "(eager and replayed or dropout)"),
+    "graphs": tests(CURVES, "(eager and replayed or dropout or capture)"),
+    "quantized": tests("tests/engine/test_quantized.py", "test_"),
+    "speed-qwen3-0.6b": benchmark("qwen3-0.6b"),
+    "speed-qwen3-8b": benchmark("qwen3-8b"),
     "speed-multipack": benchmark(BENCHMARKS[0], "--without", "compiled"),
     **{f"compile-{recipe}": tests(CURVES, f"compiled and {recipe}") for recipe in RECIPES},
     **{f"speed-{name.split()[0].split('-')[0]}": benchmark(name, "--without", "compiled") for name in BENCHMARKS[1:]},

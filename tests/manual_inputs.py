@@ -61,6 +61,16 @@ def seq2seq(folder, configs):
     return SHORT, ["take.mid"]
 
 
+def gpus(folder, configs):
+    (folder / "big.yaml").write_text(configs[0])
+    tiny.pretrained(folder / "Qwen/Qwen3-8B", fields=tiny.QWEN | {"max_position_embeddings": 2048})
+    turns = [[("user", f"{number} and 1?"), ("assistant", str(number + 1))] for number in range(20)]
+    tiny.write_lines(
+        folder / "chats.jsonl", [{"messages": [{"role": r, "content": c} for r, c in chat]} for chat in turns]
+    )
+    return [], []
+
+
 def resuming(folder, configs):
     write_config(folder / "config.yaml", regression.values(folder, "runs/first", "train.max_steps=400"))
     raymill.train("config.yaml", ["train.checkpoint_every=100", "train.keep_checkpoints=9"])

@@ -71,7 +71,13 @@ def trl(name: str, liger: bool, setting: Setting) -> Iterator[Sample]:
         "use_liger_kernel": liger,
         "gradient_checkpointing": False,
     }
-    options |= {"packing": True, "max_length": PACK, "per_device_train_batch_size": packs, "max_steps": 2 * STEPS}
+    options |= {
+        "packing": True,
+        "padding_free": True,
+        "max_length": PACK,
+        "per_device_train_batch_size": packs,
+        "max_steps": 2 * STEPS,
+    }
     options |= {
         "learning_rate": 1e-5,
         "optim": "adamw_torch_fused",

@@ -238,7 +238,7 @@ def test_the_gpu_check_runs_from_the_source_tree_without_ray(tmp_path):
     line = [sys.executable, Path(__file__).parents[2] / "scripts/gpu_check.py", "graphs"]
     result = subprocess.run(line, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
     outcome = "passed" if torch.cuda.is_available() else "skipped"
-    assert re.search(rf"\| `graphs` \| \d+ \| 16 {outcome}", result.stdout) and result.returncode == (
+    assert re.search(rf"\| `graphs` \| \d+ \| 17 {outcome}", result.stdout) and result.returncode == (
         outcome != "passed"
     )
 
