@@ -100,3 +100,28 @@ def test_a_view_cannot_reach_outside_its_storage():
 def test_a_bare_pickle_is_refused():
     with pytest.raises(InputError, match=r"torch\.save"):
         tensors.load(pickle.dumps([1]))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        b"Nr\xff\xff\xff\x7f0.",
+        b"B\xff\xff\xff\x7f.",
+        b"\x96" + (1 << 31).to_bytes(8, "little") + b".",
+        b"\x95" + (1 << 40).to_bytes(8, "little"),
+        b"})Ns.",
+        b"}()Nu.",
+        b"ccollections\nOrderedDict\n])N\x86a\x85R.",
+        b"ccollections\nOrderedDict\n]R.",
+    ],
+    ids=["memo", "bytes", "bytearray", "frame", "tuple key", "tuple keys", "key by a call", "call with a list"],
+)
+def test_opcodes_that_could_take_much_memory_or_time_are_refused(code):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("archive/data.pkl", b"\x80\x04" + code)
+    tracemalloc.start()
+    with pytest.raises(InputError):
+        tensors.load(content.getvalue())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20

@@ -1,13 +1,17 @@
 """Reads what `torch.save` wrote as numpy arrays and plain values, without torch and without running any code.
 
-The pickle is interpreted here and not by `pickle.Unpickler`, which an allow-list does not stop from allocating
-gigabytes for a five-byte opcode. Its pure-Python twin could be made safe, but reads a code file 40% slower.
+The unpickler is the one written in Python, whose opcodes can be restricted. An allow-list of classes does not stop
+the faster `pickle.Unpickler` from allocating gigabytes for a five-byte opcode.
 """
 
+import io
 import math
+import pickle
 import struct
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from itertools import batched
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,7 +23,17 @@ MAX_PICKLE_BYTES = 1 << 20
 _DIRECTORY_ENTRY = struct.Struct("<10xH8xI4xHHH8xI")
 _END_OF_DIRECTORY = struct.Struct("<10xH4xI")
 _NAME_AND_EXTRA = struct.Struct("<26xHH")
-_U32 = struct.Struct("<I").unpack_from
+_BAD_PICKLE = (pickle.UnpicklingError, EOFError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
+# What pickle protocols 2 to 5 use for numbers, text, lists, tuples, empty dicts, references and storages.
+_PLAIN_OPCODES = (
+    (pickle.PROTO + pickle.FRAME + pickle.STOP + pickle.MARK + pickle.NONE + pickle.NEWTRUE + pickle.NEWFALSE)
+    + (pickle.BININT + pickle.BININT1 + pickle.BININT2 + pickle.LONG1 + pickle.BINFLOAT)
+    + (pickle.BINUNICODE + pickle.SHORT_BINUNICODE + pickle.BINBYTES + pickle.SHORT_BINBYTES)
+    + (pickle.EMPTY_LIST + pickle.APPEND + pickle.APPENDS + pickle.EMPTY_DICT)
+    + (pickle.EMPTY_TUPLE + pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3)
+    + (pickle.BINPUT + pickle.LONG_BINPUT + pickle.MEMOIZE + pickle.BINGET + pickle.LONG_BINGET)
+    + (pickle.GLOBAL + pickle.STACK_GLOBAL + pickle.BINPERSID)
+)
 
 _STORAGES = {"Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1", "Byte": "u1", "Bool": "?"}
 _STORAGES |= {"Double": "f8", "Float": "f4", "Half": "f2", "BFloat16": "V2"}
@@ -48,7 +62,7 @@ _GLOBALS: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    "collections.OrderedDict": dict,
+    "collections.OrderedDict": dict,  # without arguments, so that all keys go through `_set_items`
     "torch.Size": lambda sizes: sizes,
     "_codecs.encode": lambda text, _: text.encode("latin-1"),
     "__builtin__.bytes": lambda: b"",
@@ -58,109 +72,40 @@ _GLOBALS: dict[str, Any] = {
 }
 
 
-def _global(module: str, name: str) -> Any:
-    try:
-        return _GLOBALS[f"{module}.{name}"]
-    except KeyError:
-        raise InputError(f"the pickle holds {module:.60}.{name:.60}; only tensors and plain values are read") from None
+def _refuse_opcode(opcode: int, _: object) -> None:
+    raise InputError(f"the pickle holds more than tensors and plain values (opcode {opcode:#x})")
 
 
-def _set_items(target: dict[Any, Any], items: list[Any]) -> None:
-    for key, value in zip(items[::2], items[1::2], strict=True):
-        # Hashing a nested tuple could take exponential time.
-        if type(target) is not dict or isinstance(key, tuple):
-            raise InputError("the pickle holds a dict whose keys are not plain values")
-        target[key] = value
+class _Unpickler(pickle._Unpickler):
+    """Runs only the opcodes of plain values, and calls only what `_GLOBALS` holds."""
 
+    stack: list[Any]
+    pop_mark: Callable[[], list[Any]]
 
-def _interpret(code: bytes, load_storage: Callable[[Any], Any]) -> Any:
-    """Runs the opcodes that pickle protocols 2 to 5 use for plain values, the most frequent first."""
-    stack: list[Any] = []
-    marks: list[list[Any]] = []
-    memo: dict[int, Any] = {}
-    at = 0
-    while True:
-        op = code[at]
-        at += 1
-        if op == 0x71:  # BINPUT
-            memo[code[at]] = stack[-1]
-            at += 1
-        elif op == 0x4B:  # BININT1
-            stack.append(code[at])
-            at += 1
-        elif op == 0x58:  # BINUNICODE
-            start = at + 4
-            at = start + _U32(code, at)[0]
-            stack.append(code[start:at].decode("utf-8", "surrogatepass"))
-        elif op == 0x28:  # MARK
-            marks.append(stack)
-            stack = []
-        elif op == 0x63:  # GLOBAL
-            start, at = at, code.index(b"\n", code.index(b"\n", at) + 1) + 1
-            stack.append(_global(*code[start : at - 1].decode().split("\n")))
-        elif op == 0x74:  # TUPLE
-            items, stack = stack, marks.pop()
-            stack.append(tuple(items))
-        elif 0x85 <= op <= 0x87:  # TUPLE1 to TUPLE3
-            stack[0x84 - op :] = [tuple(stack[0x84 - op :])]
-        elif op == 0x52:  # REDUCE: the only callables are those of _GLOBALS
-            arguments = stack.pop()
-            if type(arguments) is not tuple:
-                raise ValueError("a call without arguments")
-            stack[-1] = stack[-1](*arguments)
-        elif op in _CONSTANTS:
-            stack.append(_CONSTANTS[op]())
-        elif op == 0x51:  # BINPERSID
-            stack[-1] = load_storage(stack[-1])
-        elif op == 0x2E:  # STOP
-            return stack.pop()
-        elif op == 0x80:  # PROTO
-            at += 1
-        elif op in (0x75, 0x65):  # SETITEMS, APPENDS
-            items, stack = stack, marks.pop()
-            (_set_items if op == 0x75 else list.extend)(stack[-1], items)
-        elif op == 0x73:  # SETITEM
-            _set_items(stack[-3], stack[-2:])
-            del stack[-2:]
-        elif op == 0x61:  # APPEND
-            list.append(stack[-2], stack.pop())
-        elif op in _NUMBERS:
-            stack.append(_NUMBERS[op].unpack_from(code, at)[0])
-            at += _NUMBERS[op].size
-        elif op in _COUNTED:
-            width, convert = _COUNTED[op]
-            start = at + width
-            at = start + int.from_bytes(code[at:start], "little")
-            stack.append(convert(code[start:at]))
-        elif op in (0x68, 0x6A):  # BINGET, LONG_BINGET
-            stack.append(memo[code[at] if op == 0x68 else _U32(code, at)[0]])
-            at += 1 if op == 0x68 else 4
-        elif op in (0x72, 0x94):  # LONG_BINPUT, MEMOIZE
-            memo[_U32(code, at)[0] if op == 0x72 else len(memo)] = stack[-1]
-            at += 4 if op == 0x72 else 0
-        elif op == 0x93 and type(stack[-1]) is type(stack[-2]) is str:  # STACK_GLOBAL
-            stack[-2:] = [_global(*stack[-2:])]
-        elif op == 0x95:  # FRAME
-            at += 8
-        else:
-            raise InputError(f"the pickle holds more than tensors and plain values (opcode {op:#x})")
+    def find_class(self, module: str, name: str) -> Any:
+        if (found := _GLOBALS.get(f"{module}.{name}")) is None:
+            raise InputError(f"the pickle holds {module:.60}.{name:.60}; only tensors and plain values are read")
+        return found
 
+    def _call(self) -> None:
+        if type(arguments := self.stack.pop()) is not tuple:  # a huge tensor would be unpacked
+            raise ValueError("a call without arguments")
+        self.stack[-1] = self.stack[-1](*arguments)
 
-_CONSTANTS: dict[int, Callable[[], Any]] = {
-    0x29: tuple,
-    0x5D: list,
-    0x7D: dict,
-    0x4E: lambda: None,
-    0x88: lambda: True,
-    0x89: lambda: False,
-}
-_NUMBERS = {0x4D: struct.Struct("<H"), 0x4A: struct.Struct("<i"), 0x47: struct.Struct(">d")}
-_COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
-    0x8C: (1, bytes.decode),
-    0x43: (1, bytes),
-    0x42: (4, bytes),
-    0x8A: (1, lambda digits: int.from_bytes(digits, "little", signed=True)),
-}
+    def _set_items(self, items: list[Any]) -> None:
+        for key, value in batched(items, 2):
+            # Hashing a nested tuple could take exponential time.
+            if type(self.stack[-1]) is not dict or isinstance(key, tuple):
+                raise InputError("the pickle holds a dict whose keys are not plain values")
+            self.stack[-1][key] = value
+
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
+        **{opcode: partial(_refuse_opcode, opcode) for opcode in range(256)},
+        **{opcode: pickle._Unpickler.dispatch[opcode] for opcode in _PLAIN_OPCODES},
+        pickle.REDUCE[0]: _call,
+        pickle.SETITEM[0]: lambda self: self._set_items([self.stack.pop(-2), self.stack.pop()]),
+        pickle.SETITEMS[0]: lambda self: self._set_items(self.pop_mark()),
+    }
 
 
 def _members(content: bytes) -> dict[bytes, tuple[int, int, int]]:
@@ -205,6 +150,8 @@ def load(content: bytes) -> Any:
         code = member(b"data.pkl")
         if len(code) > MAX_PICKLE_BYTES:
             raise InputError(f"holds more than {MAX_PICKLE_BYTES:,} bytes besides its tensors")
-        return _interpret(code, load_storage)
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, struct.error) as error:
+        unpickler = _Unpickler(io.BytesIO(code))
+        unpickler.persistent_load = load_storage  # type: ignore[method-assign, assignment]
+        return unpickler.load()
+    except (*_BAD_PICKLE, struct.error) as error:
         raise InputError(f"damaged torch file ({type(error).__name__}: {error})") from error
