@@ -43,6 +43,12 @@ def status_of(error: BaseException) -> str:
     return "interrupted" if stopped else "diverged" if isinstance(error, Diverged) else "failed"
 
 
+def refuse_newer(location: str, found: int, known: int) -> None:
+    """For a stored file that states the number of its format."""
+    if found > known:
+        raise InputError(f"{location} has format {found}; it needs a newer raymill")
+
+
 @contextmanager
 def blame(where: str, *causes: type[BaseException]) -> Iterator[None]:
     """Turns an `InputError`, or any of `causes`, into an `InputError` that starts with `where`."""

@@ -74,7 +74,7 @@ def _staging(location: str) -> Iterator[Path]:
 def writing(location: str, ours: bool = True) -> Iterator[Path]:
     """An empty local folder, whose files then replace those that raymill wrote at `location`.
 
-    Unless the place is `ours`, a file that is in the way and not in the manifest is somebody else's, and is refused.
+    `ours` says that only raymill writes there. Otherwise a file in the way that the manifest lacks is refused.
     """
     with _staging(location) as staging:
         yield staging
@@ -87,7 +87,7 @@ def writing(location: str, ours: bool = True) -> Iterator[Path]:
         manifest = storage.join(location, MANIFEST)
         storage.write_json(manifest, {"finished": False, "files": sorted(names | before)})
         (usual := staging / MANIFEST).unlink(missing_ok=True)
-        usual.touch()
+        usual.touch()  # only to learn the mode that a new file gets
         for name in sorted(names):
             shutil.copymode(usual, staging / name)  # safetensors' files are readable by their owner alone
             storage.move_file(staging / name, storage.join(location, name))
@@ -105,5 +105,4 @@ def copy(source: str, target: str, ours: bool = True) -> None:
             try:
                 os.link(storage.join(source, name), staging / name)
             except OSError:
-                with storage.open_input(storage.join(source, name)) as reader, open(staging / name, "wb") as writer:
-                    shutil.copyfileobj(reader, writer, 16 << 20)
+                storage.copy_file(storage.join(source, name), str(staging / name))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +25,7 @@ from raymill.errors import InputError, blame
 type Location = str | os.PathLike[str]
 
 REMOTE_THREADS = 16
+_COPY_BYTES = 16 << 20
 _URI = re.compile(r"([a-z][a-z0-9+.-]+://[^/]*)(.*)", re.IGNORECASE | re.DOTALL)
 _RETRY_WAITS = (0.2, 1.0, 4.0, 15.0)
 # pyarrow raises a plain OSError for these too, and no retry would change them.
@@ -109,6 +110,10 @@ def is_folder(location: str) -> bool:
     return bool(_info(location).type == fs.FileType.Directory)
 
 
+def is_file(location: str) -> bool:
+    return _info(location).type not in (fs.FileType.NotFound, fs.FileType.Directory)
+
+
 def stat(location: str) -> FileInfo:
     info = _info(location)
     if info.type != fs.FileType.File:
@@ -141,6 +146,11 @@ def list_files(folder: str, recursive: bool = True) -> list[FileInfo]:
     ]
 
 
+def _read_at(location: str, file: pa.NativeFile, end: int, span: tuple[int, int]) -> bytes:
+    offset, size = span[0], min(span[1], end - span[0])
+    return _retried(location, lambda: file.read_at(size, offset)) if size > 0 else b""
+
+
 class _Retrying(io.RawIOBase):
     def __init__(self, location: str, file: pa.NativeFile) -> None:
         self._location, self._file, self._at, self._size = location, file, 0, file.size()
@@ -153,8 +163,7 @@ class _Retrying(io.RawIOBase):
         return self._at
 
     def read(self, size: int = -1) -> bytes:
-        size = self._size - self._at if size < 0 else min(size, self._size - self._at)
-        content = _retried(self._location, lambda: self._file.read_at(size, self._at)) if size > 0 else b""
+        content = _read_at(self._location, self._file, self._size, (self._at, self._size if size < 0 else size))
         self._at += len(content)
         return content
 
@@ -174,12 +183,7 @@ def _open(location: str) -> pa.NativeFile:
 def read_ranges(location: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """The bytes at each (offset, size). A range past the end comes back short."""
     with _open(location) as file, blame(f"{location}: cannot be read", OSError):
-        end = file.size()
-
-        def read(span: tuple[int, int]) -> bytes:
-            offset, size = span[0], min(span[1], end - span[0])
-            return _retried(location, lambda: file.read_at(size, offset)) if size > 0 else b""
-
+        read = partial(_read_at, location, file, file.size())
         if not is_remote(location):
             return [read(span) for span in ranges]
         with ThreadPoolExecutor(REMOTE_THREADS) as pool:
@@ -196,21 +200,17 @@ def read_json(location: str) -> Any:
         return json.loads(content)
 
 
-def _upload(file: str, location: str) -> None:
-    """Only closing the stream says whether the store has the file. `pyarrow.fs.copy_files` ignores that answer."""
-    system, path = _locate(location)
-
-    def send() -> None:
-        with open(file, "rb") as source, system.open_output_stream(path, compression=None) as target:
-            shutil.copyfileobj(source, target, 16 << 20)
-
-    _retried(location, send)
-
-
 def move_file(file: Path, location: str) -> None:
     """Replaces `location` in one step with a local file, which for a local target lies on the same disk."""
+    system, path = _locate(location)
+
+    def upload() -> None:
+        # Only closing the stream says whether the store has the file. `pyarrow.fs.copy_files` ignores that answer.
+        with open(file, "rb") as source, system.open_output_stream(path, compression=None) as target:
+            shutil.copyfileobj(source, target, _COPY_BYTES)
+
     if is_remote(location):
-        _upload(str(file), location)
+        _retried(location, upload)
         return
     with open(file, "rb") as written:
         os.fsync(written.fileno())
@@ -224,13 +224,19 @@ def open_output(location: str) -> Iterator[IO[bytes]]:
     # pyarrow completes an upload even when it is abandoned, so nothing is sent until all is written.
     folder = tempfile.gettempdir() if is_remote(location) else parent(location)
     os.makedirs(folder, exist_ok=True)
-    partial = Path(folder, f".{uuid.uuid4().hex}.partial")
+    unfinished = Path(folder, f".{uuid.uuid4().hex}.partial")
     try:
-        with open(partial, "wb") as file:
+        with open(unfinished, "wb") as file:
             yield file
-        move_file(partial, location)
+        move_file(unfinished, location)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: str) -> None:
+    """Those that `open_output` was writing in a local folder when its process was killed."""
+    for file in Path(folder).glob(f".{'?' * 32}.partial"):
+        file.unlink(missing_ok=True)
 
 
 def write_bytes(location: str, content: bytes) -> None:
@@ -248,10 +254,14 @@ def delete(location: str) -> None:
         _retried(location, lambda: (system.delete_dir if is_folder(location) else system.delete_file)(path))
 
 
-def copy_folder(source: str, target: str) -> None:
-    for file in list_files(source):
-        with open_input(file.location) as reader, open_output(target + file.location[len(source) :]) as writer:
-            shutil.copyfileobj(reader, writer, 16 << 20)
+def copy_file(source: str, target: str) -> None:
+    with open_input(source) as reader, open_output(target) as writer:
+        shutil.copyfileobj(reader, writer, _COPY_BYTES)
+
+
+def copy_folder(source: str, target: str, files: Sequence[FileInfo] | None = None) -> None:
+    for file in list_files(source) if files is None else files:
+        copy_file(file.location, target + file.location[len(source) :])
 
 
 def local_folder(location: str) -> Path:
@@ -259,9 +269,14 @@ def local_folder(location: str) -> Path:
     return _downloaded(location, tuple(list_files(location))) if is_remote(location) else Path(location)
 
 
+def local_file(location: str) -> Path:
+    """As `local_folder`, for one file."""
+    return _downloaded(parent(location), (stat(location),)) / name(location) if is_remote(location) else Path(location)
+
+
 @cache
-def _downloaded(location: str, listing: tuple[FileInfo, ...]) -> Path:
+def _downloaded(folder: str, files: tuple[FileInfo, ...]) -> Path:
     copy = tempfile.mkdtemp(prefix="raymill-")
     atexit.register(shutil.rmtree, copy, ignore_errors=True)
-    copy_folder(location, copy)
+    copy_folder(folder, copy, files)
     return Path(copy)

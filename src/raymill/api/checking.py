@@ -35,6 +35,7 @@ from raymill.run.folder import RunFolder
 
 _TIMED_SECONDS, _TIMED_STEPS = 2.0, 30
 _SHOWN_CHARACTERS, _LISTED_ALIKE = 1200, 3
+_PERCENTILES = {"shortest": 0, "median": 50, "95% up to": 95, "longest": 100}
 
 
 def _timed(trainer: TrainStep, step: Step | InputError) -> tuple[float, float]:
@@ -53,7 +54,7 @@ def _peak_bytes(device: torch.device) -> int:
 
 
 def _steps(job: Job) -> Iterator[str]:
-    """One worker's share, in this process."""
+    """Tries and times one worker's share of a few steps, in this process."""
     examples, scale = job.corpus.train, job.config.scale
     if scale.strategy == "fsdp" and scale.workers > 1:
         yield "no step is tried: under FSDP the model need not fit one device"
@@ -85,12 +86,8 @@ def _data(job: Job) -> Iterator[str]:
     yield describe(job)
     for name, examples in (("training", job.corpus.train), ("validation", job.corpus.val)):
         if examples:
-            lengths = zip(
-                ("shortest", "median", "95% up to", "longest"),
-                np.percentile(examples.lengths, [0, 50, 95, 100]),
-                strict=True,
-            )
-            yield f"{name} lengths: " + ", ".join(f"{kind} {length:,.0f}" for kind, length in lengths)
+            lengths = [f"{kind} {np.percentile(examples.lengths, share):,.0f}" for kind, share in _PERCENTILES.items()]
+            yield f"{name} lengths: {', '.join(lengths)}"
     first = job.plan.rows(0)[0][:1]
     text = job.recipe.show(storage.local_folder(job.corpus.assets), job.corpus.train.read(first, job.plan.salt(0))[0])
     half = _SHOWN_CHARACTERS // 2

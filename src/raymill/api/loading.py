@@ -13,7 +13,7 @@ from raymill.data.fingerprints import model_fingerprint, pinned_model
 from raymill.data.index import version_of
 from raymill.engine.recipe import Recipe
 from raymill.engine.train_step import model_of
-from raymill.errors import InputError, blame, notify
+from raymill.errors import InputError, blame, notify, refuse_newer
 from raymill.run import folder as run_folder
 from raymill.run.checkpoints import Checkpoint
 from raymill.run.folder import RunFolder
@@ -31,8 +31,7 @@ def _run_at(location: str) -> RunFolder | None:
     folder = RunFolder(location)
     if not (storage.is_folder(location) and storage.exists(folder.config) and storage.exists(folder.summary)):
         return None
-    if (found := folder.read_summary().get("format", 1)) > run_folder.FORMAT:
-        raise InputError(f"{location} has format {found}; it needs a newer raymill")
+    refuse_newer(location, folder.read_summary().get("format", 1), run_folder.FORMAT)
     return folder
 
 
@@ -46,7 +45,7 @@ def final_checkpoint(run: RunFolder) -> Checkpoint:
     """The checkpoint from which a finished run's model was made."""
     checkpoint = Checkpoint.of(run.checkpoints, run.read_summary()["weights_step"])
     with blame(
-        f"{run.model} lacks files that its .raymill-files.json lists, or is missing, and cannot be written again"
+        f"{run.model} lacks files that its {folders.MANIFEST} lists, or is missing, and cannot be written again"
     ):
         checkpoint.verify()
     return checkpoint
@@ -80,9 +79,9 @@ def locate(location: str) -> tuple[RunFolder | None, Checkpoint | str]:
 
 
 def save_checkpoint(run: RunFolder, checkpoint: Checkpoint, folder: Path, exactly: bool = True) -> None:
-    """Writes the model of a checkpoint: `exactly`, or else rounded as the run's `model/` is."""
+    """Writes a checkpoint as a model: with `exactly` in full precision, or else in the type of the run's `model/`."""
     recipe, state = with_start(load_recipe(run.config), run), checkpoint.state() or {}
-    if damage := run.damaged_asset(state.get("assets", {})):
+    if damage := run.damaged_asset(state.get("assets", {}), run_folder.asset_hashes(run.assets)):
         raise InputError(damage)
     if state:
         run.check_same_origin(state["fingerprint"], recipe.origin(run.assets))
@@ -91,7 +90,7 @@ def save_checkpoint(run: RunFolder, checkpoint: Checkpoint, folder: Path, exactl
 
 
 def with_start(recipe: Recipe[Any, Any], run: RunFolder, pin: bool = False) -> Recipe[Any, Any]:
-    """Resolves `model.init_from`, for good if asked to `pin` it.
+    """Resolves `model.init_from`. With `pin`, the run records which weights those are, so that a resume gets them.
 
     A checkpoint becomes a model in this run's folder, since its own run may prune it.
     """
@@ -116,13 +115,13 @@ def with_start(recipe: Recipe[Any, Any], run: RunFolder, pin: bool = False) -> R
 
 
 def _check_base_of_version_1(run: RunFolder, config: ConfigSource, model: str) -> None:
-    """An adapter of that time does not pin its base, but its run's fingerprint covers it."""
+    """An adapter of release 0.1.0 stores no fingerprint of its base model, but its run's fingerprint covers it."""
     trained = load_recipe(config)
     if getattr(trained.config.model, "lora", None) and version_of(fingerprint := run.data_fingerprint()) == 1:
         start = trained.config.model.init_from
         if storage.exists(run.start) or not start or storage.exists(start):
             trained = with_start(trained, run)
-            # The fingerprint covers the start. If that was an adapter too, it is not this one's base.
+            # The fingerprint is of the model that the run began with. If that was an adapter, it is not the base.
             if not (trained.start and storage.exists(storage.join(trained.start, "adapter_config.json"))):
                 run.check_same_origin(fingerprint, trained.origin(model))
 
@@ -132,11 +131,10 @@ def open_model(location: str, overrides: Sequence[str]) -> Iterator[tuple[Recipe
     """A recipe whose `start` is the trained model at a run, its `model/` or one of its checkpoints, and that run."""
     run, weights = locate(location)
     run = run or open_run(location)
-    recipe = load_recipe(
-        config := run / "best.yaml" if run.is_sweep else run.config, [*overrides, f"output={run.location}"]
-    )
+    config = run / "best.yaml" if run.is_sweep else run.config
+    recipe = load_recipe(config, [*overrides, f"output={run.location}"])
     if isinstance(weights, str):
-        if not (run.is_sweep and recipe.config.model.init_from):  # its start lay in the trial's folder
+        if not (run.is_sweep and recipe.config.model.init_from):  # only the trial's folder has its first model
             _check_base_of_version_1(run, config, weights)
         yield type(recipe)(recipe.config, weights), run
         return

@@ -95,7 +95,7 @@ def export(run: Location, output: Location | None = None, overrides: Sequence[st
     source = storage.resolve(run)
     earlier = re.fullmatch(r"(?:step|model)-(\d+)", storage.name(source))
     target = None if output is None else storage.resolve(output)
-    if target and storage.exists(target) and not (storage.is_folder(target) and folders.is_free(target)):
+    if target and (storage.is_file(target) or not folders.is_free(target)):
         raise InputError(f"--output: {target} exists and is not an empty folder")
     with open_model(source, overrides) as (recipe, folder):
         # Never inside a checkpoint, which would be pruned, nor inside `model/`.

@@ -53,11 +53,7 @@ def _mode(request: Request) -> str:
         key for name, span in sweep.space.items() for value in span.choice or () for key in flatten({name: value})
     }
     for key in sorted(swept):
-        if (
-            key == "recipe"
-            or (changes_nothing(key) and not key.startswith(("data.", "generate.")))
-            or key == "data.cache"
-        ):
+        if key in ("recipe", "data.cache") or (changes_nothing(key) and not key.startswith(("data.", "generate."))):
             raise InputError(f"sweep.space.{key}: cannot be swept, as it is no choice about how the model is trained")
         if inner := next((other for other in sweep.space if other.startswith(f"{key}.")), None):
             raise InputError(f"sweep.space: {key} holds {inner}; sweep one of them, with whole sections as choices")

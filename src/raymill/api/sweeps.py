@@ -42,7 +42,7 @@ class _Driver:
         self._unfinished = [trial for trial in folder.trials if not trial.ended or trial.status == "failed"]
         self._said: set[str] = set()
         self.context: TrialContext | None = None
-        self.fatal: InputError | None = None  # what would befall every trial
+        self.fatal: InputError | None = None  # an error that every trial would meet
 
     @property
     def has_work(self) -> bool:
@@ -148,6 +148,8 @@ def _run(
     request: Request, driver: _Driver, board: Board, trials: int, callbacks: Sequence[Callback]
 ) -> tuple[bool, bool]:
     """Whether the user stopped the sweep, and whether its time ran out."""
+    if not driver.has_work:
+        return False, False
     from raymill.api.trials import TrialContext
     from raymill.cluster import resources, session, tuning
 
@@ -161,7 +163,7 @@ def _run(
         def stopping() -> bool:
             return asked.is_set() or time.monotonic() > deadline or driver.fatal is not None
 
-        tuning.run_trials(driver, ray, tuning.Capacity(placement, scale.workers, concurrency), scale.restarts, stopping)
+        tuning.run_trials(driver, ray, placement, scale, concurrency, stopping)
         if driver.fatal:
             raise driver.fatal
         return asked.is_set(), time.monotonic() > deadline
@@ -189,7 +191,5 @@ def sweep(config: ConfigSource, overrides: Sequence[str] = (), *, callbacks: Seq
         storage.write_bytes(root.config, to_yaml(base.model_dump(mode="json") | {"sweep": section}).encode())
         root.write_summary(earlier | facts | {"status": "running"})
         with recording_failure(root):
-            stopped, timed_out = (
-                _run(request, driver, board, space.trials, callbacks) if driver.has_work else (False, False)
-            )
+            stopped, timed_out = _run(request, driver, board, space.trials, callbacks)
         return _conclude(folder, facts, space.trials, stopped, timed_out)

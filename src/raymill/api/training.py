@@ -11,7 +11,7 @@ from raymill.api.loading import final_checkpoint, load_recipe, save_checkpoint, 
 from raymill.api.signals import stop_requests
 from raymill.callbacks import defaults, trackers
 from raymill.callbacks.progress_bar import ProgressBar
-from raymill.cluster import on_cluster
+from raymill.cluster import on_cluster, uses_ray
 from raymill.config import Config
 from raymill.config.loading import ConfigSource
 from raymill.data import splits
@@ -29,14 +29,9 @@ from raymill.run.checkpoints import Checkpoint
 from raymill.run.folder import FINISHED, RunFolder, asset_hashes
 
 
-def uses_ray(config: Config) -> bool:
-    engine = config.scale.engine
-    return engine == "ray" or (engine == "auto" and (config.scale.workers > 1 or on_cluster()))
-
-
 def mapper_for(config: Config, stack: ExitStack) -> Mapper:
-    """What indexes in parallel. It first refuses workers that can never be placed, and joins the cluster if any."""
-    if uses_ray(config) and on_cluster():
+    """What runs the index's tasks in parallel. It joins the cluster, if any, and refuses workers that cannot fit."""
+    if uses_ray(config.scale) and on_cluster():
         from raymill.cluster import resources, session, training
 
         resources.place(config.scale, stack.enter_context(session.connect()))
@@ -62,9 +57,8 @@ def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
         raise InputError(f"data.path: {data.path} holds no examples to train on{cause}")
     indexer.places = splits.outcome(indexer, data)
     indexer.notices.insert(0, splits.describe(indexer.places))
-    fingerprint = f"{indexer.fingerprint}-{digest(recipe.origin(corpus.assets))}" + f"-{VERSION}" * (
-        indexer.version > 1
-    )
+    version = f"-{VERSION}" if indexer.version > 1 else ""
+    fingerprint = f"{indexer.fingerprint}-{digest(recipe.origin(corpus.assets))}{version}"
     val = corpus.val.sample(data.max_val_examples) if corpus.val else None
     if val is None and data.val_path:
         raise InputError(f"data.val_path: {data.val_path} holds no examples")
@@ -86,23 +80,24 @@ def describe(job: Job) -> str:
     )
 
 
-def _earlier(folder: RunFolder, config: Config) -> tuple[dict[str, Any], str | None]:
-    """The summary of the run in the folder and its data's fingerprint, if it has a result or a checkpoint to lose."""
-    summary, state = folder.read_summary(), folder.newest_state()
+def _earlier_fingerprint(
+    folder: RunFolder, config: Config, summary: dict[str, Any], state: dict[str, Any]
+) -> str | None:
+    """Of the run in the folder, which must have this config. None if it has no result and no checkpoint to lose."""
     if state:
         folder.check_same_config(state["config"], config)
-        return summary, state["fingerprint"]
+        return state["fingerprint"]
     if summary.get("status") in FINISHED:
         folder.check_same_config(load_recipe(folder.config).config.model_dump(mode="json"), config)
-        return summary, summary["data_fingerprint"]
+        return summary["data_fingerprint"]
     if not Checkpoint.all(folder.checkpoints):
         folder.forget_start()
         storage.delete(folder.assets)
-    return summary, None
+    return None
 
 
-def _is_done(folder: RunFolder, job: Job, summary: dict[str, Any], rewind: int | None) -> bool:
-    finished, state = summary.get("status") in FINISHED, folder.newest_state()
+def _is_done(folder: RunFolder, job: Job, summary: dict[str, Any], state: dict[str, Any], rewind: int | None) -> bool:
+    finished = summary.get("status") in FINISHED
     reached = summary["steps"] if finished else state["progress"]["step"] if state else 0
     if rewind is not None and finished:
         raise InputError(f"{folder.location} has finished; `model.init_from` starts a new run from its checkpoint")
@@ -126,20 +121,19 @@ def _complete_results(folder: RunFolder, say: Callable[[str], None]) -> None:
         write_report(folder)
 
 
-def _settle_assets(folder: RunFolder, fresh: str, state: dict[str, Any], say: Callable[[str], None]) -> dict[str, str]:
-    """A resumed run keeps the tokenizer and architecture with which it began. Returns their hashes."""
-    made = asset_hashes(fresh)
+def _assets_to_keep(
+    folder: RunFolder, fresh: str, state: dict[str, Any], say: Callable[[str], None]
+) -> tuple[dict[str, str], list[str]]:
+    """The hashes of the tokenizer and architecture with which the run began, and the files to take from `fresh`."""
+    made, kept = asset_hashes(fresh), asset_hashes(folder.assets)
     # A new run has no assets yet, and one of release 0.1.0 stored no hashes of them.
-    wanted: dict[str, str] = state.get("assets") or made | asset_hashes(folder.assets)
-    if damage := folder.damaged_asset(wanted):
-        kept = asset_hashes(folder.assets)
-        if any(content not in (made.get(name), kept.get(name)) for name, content in wanted.items()):
-            raise InputError(f"{damage}, and cannot be made again; restore it from a copy")
-        for name in (name for name in wanted if kept.get(name) != wanted[name]):
-            storage.write_bytes(storage.join(folder.assets, name), storage.read_bytes(storage.join(fresh, name)))
-        if state:
-            say(f"{damage}; it is made again")
-    return wanted
+    wanted: dict[str, str] = state.get("assets") or made | kept
+    lacking, damage = [name for name in wanted if kept.get(name) != wanted[name]], folder.damaged_asset(wanted, kept)
+    if any(made.get(name) != wanted[name] for name in lacking):
+        raise InputError(f"{damage}, and cannot be made again; restore it from a copy")
+    if damage and state:
+        say(f"{damage}; it is made again")
+    return wanted, lacking
 
 
 def prepare_run(
@@ -152,21 +146,21 @@ def prepare_run(
 ) -> Job | dict[str, Any]:
     """The job for a folder that this process holds, or the summary if its run is finished."""
     config, folder = recipe.config, RunFolder(recipe.config.output)
-    (summary, fingerprint), state = _earlier(folder, config), folder.newest_state() or {}
+    summary, state = folder.read_summary(), folder.newest_state() or {}
+    fingerprint = _earlier_fingerprint(folder, config, summary, state)
     version = version_of(fingerprint) if fingerprint else version
-    job, indexer = index(
-        with_start(recipe, folder, not fingerprint), config.data.cache or folder.cache, mapper, version
-    )
+    recipe = with_start(recipe, folder, pin=not fingerprint)
+    job, indexer = index(recipe, config.data.cache or folder.cache, mapper, version)
     if fingerprint:
         folder.check_same_data(fingerprint, job.fingerprint)
     if rewind is not None and rewind == state.get("went_back_to"):
         say(f"--from-checkpoint: the run has gone back to step {rewind} before, and now goes on from where it is")
         rewind = None
-    if _is_done(folder, job, summary, rewind):
+    if _is_done(folder, job, summary, state, rewind):
         _complete_results(folder, say)
         say(f"{folder.location} has finished already")
         return summary
-    assets = _settle_assets(folder, job.corpus.assets, state, say) if state else None
+    assets, lacking = _assets_to_keep(folder, job.corpus.assets, state, say)
     if rewind is not None:
         with blame("--from-checkpoint"):
             Checkpoint.of(folder.checkpoints, rewind).verify()
@@ -177,10 +171,9 @@ def prepare_run(
     folder.write_summary({"status": "running"})
     folder.write_config(config)
     storage.write_json(folder.data_files, indexer.places | {"bad records": indexer.skipped})
-    pins = {
-        "assets": assets or _settle_assets(folder, job.corpus.assets, state, say),
-        "went_back_to": state.get("went_back_to") if rewind is None else rewind,
-    }
+    for name in lacking:  # after the summary, without which the folder would not count as a run
+        storage.copy_file(storage.join(job.corpus.assets, name), storage.join(folder.assets, name))
+    pins = {"assets": assets, "went_back_to": state.get("went_back_to") if rewind is None else rewind}
     return replace(job, corpus=replace(job.corpus, assets=folder.assets), owner=owner, pins=job.pins | pins)
 
 
@@ -213,7 +206,7 @@ def train(
     folder.check_free_or_run()
     trackers.check_installed(recipe.config)
     callbacks = defaults.of_user(recipe.config, callbacks)
-    in_workers = defaults.around(defaults.for_workers(callbacks, copied=uses_ray(recipe.config)))
+    in_workers = defaults.around(defaults.for_workers(callbacks, copied=uses_ray(recipe.config.scale)))
     with ExitStack() as stack:
         display, mapper = stack.enter_context(closing(ProgressBar())), mapper_for(recipe.config, stack)
         owner = stack.enter_context(ownership.own(folder.location))
@@ -229,7 +222,7 @@ def train(
 
 def _run(job: Job, report: Callable[[Report], None]) -> dict[str, Any]:
     scale = job.config.scale
-    if not uses_ray(job.config):
+    if not uses_ray(scale):
         with stop_requests() as stopping:
             return loop.train(job, Host(World(hardware.local_device(scale.device)), report, stopping.is_set)) or {}
     from raymill.cluster import resources, session, training

@@ -48,7 +48,7 @@ def _train(number: int, job: Job, listeners: Sequence[Callback], context: TrialC
             training.train(job, context.session, context.placement, report, ordered.is_set)
             return
         torch.set_num_threads(context.placement.threads)
-        device = hardware.local_device("cuda" if context.placement.gpus else "cpu")
+        device = hardware.local_device(context.placement.device)
         hardware.start_afresh(device, context.placement.gpus)
         loop.train(job, Host(World(device), report, ordered.is_set, engine="ray"))
 

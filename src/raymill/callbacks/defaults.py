@@ -82,7 +82,7 @@ def of_user(config: Config, given: Sequence[Callback]) -> list[Callback]:
 
 
 def for_workers(callbacks: Sequence[Callback], copied: bool) -> list[Callback]:
-    """Without those that only hear reports. The others may be `copied` to other processes."""
+    """Those with a hook other than `on_report`. With `copied`, it checks that they can go to other processes."""
     hooks = [name for name in vars(Callback) if name.startswith("on_") and name != "on_report"]
     chosen = [each for each in callbacks if any(getattr(type(each), n) is not getattr(Callback, n) for n in hooks)]
     with blame("callbacks: one cannot be sent to the workers; open files and connections in `on_start`", TypeError):
@@ -90,6 +90,6 @@ def for_workers(callbacks: Sequence[Callback], copied: bool) -> list[Callback]:
 
 
 def around(others: Sequence[Callback]) -> list[Callback]:
-    """The others see a step's evaluation, come before its row and its checkpoint, and end after the last is saved."""
+    """The built-in callbacks around `others`, which see a step's evaluation and run before it is logged and saved."""
     before = [evaluator := Evaluate(), EarlyStopping(), LastCheckpoint()]
     return [*before, *others, CatchUp(evaluator), Preview(), Log(), Checkpoints(), Compile(), Profile(), FinalModel()]

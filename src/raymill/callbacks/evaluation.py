@@ -21,15 +21,14 @@ class Evaluate(Callback):
         trained = self._every * train.batch_size * job.corpus.train.lengths.sum() / job.plan.rows_per_epoch
         affordable = int(trained * _TOKENS_PER_TRAINED_TOKEN / max(1.0, float(val.lengths.mean())))
         fewest = _FEWEST_TO_STOP_BY if train.patience else _FEWEST_EXAMPLES
-        progress.eval_examples = progress.eval_examples or max(fewest, affordable)  # a curve keeps its examples
+        progress.eval_examples = progress.eval_examples or max(fewest, affordable)  # the same after a resume
         self._examples = val.sample(progress.eval_examples)
-        # One example now, so that nothing runs for the first time after the last step.
+        # Try one example now, so that a fault in evaluation shows before the training and not after it.
         one = val.subset(val.lengths.argmin(keepdims=True))
         if train.best_metric not in (given := evaluate(run.trainer, one, 1, run.scoring).metrics):
             raise InputError(f"train.best_metric: this run gives no {train.best_metric}, only {', '.join(given)}")
-        decodes = (
-            train.best_metric != "val_loss" and train.best_metric not in evaluate(run.trainer, one, 1, None).metrics
-        )
+        cheap = {"val_loss"} if train.best_metric == "val_loss" else evaluate(run.trainer, one, 1, None).metrics
+        decodes = train.best_metric not in cheap
         self._scoring = run.scoring if decodes or (run.scoring and run.scoring.periodic) else None
 
     def on_step(self, run: Run) -> None:
@@ -37,7 +36,7 @@ class Evaluate(Callback):
             self._evaluate(run)
 
     def on_end(self, run: Run) -> None:
-        # The final evaluation serves the curve too if its examples are the same, unless it must choose the weights.
+        # `FinalModel` evaluates all examples anyway. This is for a curve over fewer, or to choose the best weights.
         val, due = run.job.corpus.val, run.progress.evaluated_step < run.step and not run.pruned
         if val and due and (run.config.train.patience or self._examples is not val):
             self._evaluate(run)
@@ -51,7 +50,7 @@ class Evaluate(Callback):
 
 
 class CatchUp(Callback):
-    """A run that was made longer had its end where it resumes, and may lack the evaluation that is due there."""
+    """A finished run that is made longer resumes at its old last step, which had no periodic evaluation."""
 
     def __init__(self, evaluator: Evaluate) -> None:
         self._evaluator = evaluator

@@ -13,7 +13,7 @@ _PEAKS |= {"RTX 4090": 165, "Tesla T4": 65}
 
 
 def flops_per_token(job: Job, trainer: TrainStep) -> float:
-    """From one row's forward pass. The backward pass has as many again, and once more for trained weights."""
+    """Counted in a forward pass. The backward pass takes as many for the inputs, and as many for trained weights."""
     examples, row = job.corpus.train, job.plan.rows(0)[0]
     row = row[np.argsort(-examples.lengths[row], kind="stable")]
     with trainer.evaluating(), FlopCounterMode(display=False) as counter:

@@ -1,15 +1,16 @@
 """The rows of metrics.csv, sent on to TensorBoard, Weights & Biases or MLflow."""
 
-import csv
 import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from typing import Any, Self
+
+import numpy as np
 
 from raymill import storage
 from raymill.config import Config
@@ -17,6 +18,7 @@ from raymill.config.loading import flatten
 from raymill.engine.callback import Callback, Report
 from raymill.errors import blame, needs_extra
 from raymill.run.folder import RunFolder
+from raymill.run.metrics import read_columns
 
 type Rows = Sequence[tuple[int, dict[str, float]]]
 type Send = Callable[[Rows], None]
@@ -30,17 +32,17 @@ def _name(config: Config) -> str:
     return "/".join(parts[-3::2] if parts[-2] == "trials" else parts[-1:])
 
 
-def _once(send: Send, config: Config, reached: dict[str, int]) -> Send:
-    """For a tracker that cannot forget steps, and has each metric up to the step in `reached`.
+def _by_step(row: Mapping[str, float]) -> tuple[int, dict[str, float]]:
+    return int(row["step"]), {name: value for name, value in row.items() if name != "step" and math.isfinite(value)}
 
-    It gets none of the steps that a resumed run does again, and from metrics.csv those that a kill kept from it.
+
+def _once(send: Send, config: Config, reached: dict[str, int]) -> Send:
+    """Sends each step once, for a tracker that cannot delete any. `reached` is the last step that it has of a metric.
+
+    Steps that a resumed run repeats are left out. Those that a killed run never sent are taken from metrics.csv.
     """
-    location = RunFolder(config.output).metrics
-    logged = storage.read_bytes(location).decode() if storage.exists(location) else ""
-    earlier = [
-        (int(row.pop("step")), {name: float(cell) for name, cell in row.items() if cell and math.isfinite(float(cell))})
-        for row in csv.DictReader(logged[: logged.rfind("\n") + 1].splitlines())
-    ]
+    columns = read_columns(RunFolder(config.output).metrics)
+    earlier = [_by_step(dict(zip(columns, cells, strict=True))) for cells in np.transpose([*columns.values()]).tolist()]
 
     def send_new(rows: Rows) -> None:
         new = []
@@ -68,9 +70,8 @@ def _tensorboard(config: Config, ids: dict[str, Any]) -> Iterator[Send]:
                 if writer:
                     writer.close()
                 # TensorBoard then forgets the steps that a resumed run does again.
-                writer = SummaryWriter(
-                    staging if remote else target, purge_step=rows[0][0] + ("train_loss" not in rows[0][1])
-                )
+                first_new = rows[0][0] + ("train_loss" not in rows[0][1])
+                writer = SummaryWriter(staging if remote else target, purge_step=first_new)
             for last, values in rows:
                 for name, value in values.items():
                     writer.add_scalar(name, value, last)
@@ -103,13 +104,13 @@ def _wandb(config: Config, ids: dict[str, Any]) -> Iterator[Send]:
         settings=wandb.Settings(console="off", quiet=True),
     ) as run:
         ids["wandb"] = run.id
-        # Its own step may never go back, and a resumed run's does.
+        # wandb's built-in step cannot go back as a resumed run's does, so the charts use ours.
         run.define_metric("*", step_metric="step")
 
         def send(rows: Rows) -> None:
             for step, values in rows:
                 run.log({"step": step, **values})
-            if run.offline:  # with no server to ask after a resume
+            if run.offline:  # a resume cannot ask a server which steps it has
                 storage.write_json(storage.join(config.output, _IDS), ids)
 
         reached = ids.setdefault("wandb_reached", {})
@@ -206,10 +207,7 @@ class Trackers(Callback):
         self._stack.__exit__(*outcome)
 
     def on_report(self, report: Report) -> None:
-        rows = [
-            (int(row["step"]), {n: v for n, v in row.items() if n != "step" and math.isfinite(v)})
-            for row in report.rows
-        ]
+        rows = list(map(_by_step, report.rows))
         for name, send in list(self._senders.items()) if rows else ():
             with self._or_dropped(name):
                 send(rows)

@@ -2,8 +2,12 @@
 
 import os
 import sys
+from typing import TYPE_CHECKING
 
-# Ray reads these when it is imported. raymill reports progress itself, and Ray's pace would delay each run's end.
+if TYPE_CHECKING:
+    from raymill.config import Scale
+
+# Ray reads these when it is imported. raymill reports progress itself, and slow polling delays a run's end.
 for _name, _value in {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
@@ -17,3 +21,7 @@ def on_cluster() -> bool:
     """Inside a Ray job, with RAY_ADDRESS set, or in a program that has started Ray."""
     ray = sys.modules.get("ray")
     return bool(os.environ.get("RAY_ADDRESS")) or (ray is not None and ray.is_initialized())
+
+
+def uses_ray(scale: "Scale") -> bool:
+    return scale.engine == "ray" or (scale.engine == "auto" and (scale.workers > 1 or on_cluster()))

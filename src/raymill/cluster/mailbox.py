@@ -20,7 +20,7 @@ class Mailbox:
         self._messages.append(message)
 
     def collect(self, stopping: bool, draining: set[str]) -> list[Any]:
-        """The driver's call: it leaves its orders and takes the messages."""
+        """For the driver: it says whether all should stop and which nodes are draining, and takes the messages."""
         self._stopping, self._draining = stopping, draining
         messages, self._messages = self._messages, []
         return messages

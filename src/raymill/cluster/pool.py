@@ -17,25 +17,17 @@ type Worker = Callable[[pa.Table], int]
 class _Actor:
     """Bad input comes back as a value, as Ray would bury it in a traceback."""
 
-    def __init__(self, make: Callable[[], Worker]) -> None:
-        self._make = make
+    def __init__(self, make: Callable[[], Worker], tables: "list[ray.ObjectRef[pa.Table]]") -> None:
+        self._make, self._tables = make, tables
         self._worker: Worker | None = None
 
-    def __call__(self, row: pa.Table) -> pa.Table:
-        table = pa.ipc.open_stream(row["table"][0].as_buffer()).read_all()
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        table = ray.get(self._tables[batch["number"][0].as_py()])
         try:
             self._worker = self._worker or self._make()
             return pa.table({"done": [self._worker(table)], "problem": [""], "bad_input": [False]})
         except (InputError, OSError) as error:
             return pa.table({"done": [0], "problem": [str(error)], "bad_input": [isinstance(error, InputError)]})
-
-
-def _as_row(table: pa.Table) -> pa.Table:
-    """Ray gives GPUs only to work with a fixed batch size, and a table must be neither cut nor joined to another."""
-    content = pa.BufferOutputStream()
-    with pa.ipc.new_stream(content, table.schema) as writer:
-        writer.write_table(table)
-    return pa.table({"table": pa.array([content.getvalue().to_pybytes()], pa.large_binary())})
 
 
 def map_in_actors(
@@ -46,9 +38,10 @@ def map_in_actors(
     A table whose actor is lost goes to another, so doing it twice must be harmless.
     """
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    dataset = ray.data.from_arrow(list(map(_as_row, tables))).map_batches(
+    # Ray gives GPUs only to work with a fixed batch size, so the Dataset holds the tables' numbers, one to a batch.
+    dataset = ray.data.from_arrow([pa.table({"number": [number]}) for number in range(len(tables))]).map_batches(
         _Actor,
-        fn_constructor_args=(make,),
+        fn_constructor_args=(make, [ray.put(table) for table in tables]),
         batch_size=1,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(size=min(workers, len(tables))),

@@ -26,11 +26,19 @@ class Nodes:
 
 @dataclass(frozen=True)
 class Placement:
-    """One worker's claim. Reading data claims nothing, so the workers can never starve it."""
+    """The resources that one worker requests. Tasks that read data request none, so workers cannot starve them."""
 
     cpus: float
     gpus: float
     threads: int
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus else "cpu"
+
+    @property
+    def request(self) -> dict[str, float]:
+        return {"CPU": self.cpus, "GPU": self.gpus}
 
     def __str__(self) -> str:
         return f"{self.gpus:g} GPU" if self.gpus else f"{self.threads} CPU"
@@ -50,13 +58,13 @@ def _launchable() -> list[tuple[dict[str, float], int]]:
 def possible_nodes(session: Session) -> list[Nodes]:
     """The nodes that the autoscaler may launch, or else those that are alive."""
     groups = [] if session.embedded else _launchable()
-    if not any(has for has, _ in groups):  # machines of one's own are listed without their resources
+    if not any(has for has, _ in groups):  # the config of an on-premises cluster lists no resources
         groups = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
     return [Nodes(has.get("CPU", 0), has.get("GPU", 0), count) for has, count in groups if count]
 
 
 def room(nodes: list[Nodes], cpus: float, gpus: float) -> int:
-    """How many claims of this size fit."""
+    """How many requests of this size fit."""
     each = [(node.gpus / gpus if gpus else math.inf, node.cpus / cpus if cpus else math.inf) for node in nodes]
     return sum(int(min(fits) + 1e-9) * node.count for fits, node in zip(each, nodes, strict=True))
 
@@ -99,7 +107,7 @@ def share(scale: Scale, session: Session, gpus: float, most: int) -> tuple[Place
     """What each worker of a sweep's trials takes, and how many trials run at once."""
     nodes, alone = possible_nodes(session), place(scale, session)
     if alone.gpus:
-        # A share cannot span two cards, so 0.4 is two trials a GPU.
+        # A fraction of a GPU cannot span two cards, so 0.4 is two trials a GPU.
         trials = room(nodes, 0, 1) * int(1 / gpus + 1e-9) // scale.workers
         return Placement(0, gpus, max(1, int(alone.threads * gpus))), max(1, min(most, trials))
     trials = max(1, min(most, room(nodes, 1, 0) // scale.workers))

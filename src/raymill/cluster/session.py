@@ -76,7 +76,7 @@ def _initialised(**options: object) -> Iterator[None]:
         ray.init(logging_level=logging.ERROR, **options)
         yield
     finally:
-        # A thread that was given up on would start a stock Ray with its next call.
+        # If a `fit` is still running in its thread, its next call would start a Ray with default settings.
         if any(thread.name == FIT_THREAD for thread in threading.enumerate()):
             auto_init_hook.enable_auto_connect = False
         ray.shutdown()

@@ -15,7 +15,7 @@ import pyarrow as pa
 import ray
 
 from raymill.cluster.datasets import from_calls
-from raymill.data.loading import Loaded, Loader, Step, Stream, chunks
+from raymill.data.loading import Chunk, Loader, Step, Stream, in_chunks
 from raymill.errors import InputError
 
 # Ray Data plans all of a Dataset's tasks before it runs one.
@@ -25,7 +25,7 @@ _BUFFERED_BYTES = 64 << 20
 _ALIGNMENT = 16
 
 
-def _encode(chunk: list[Loaded]) -> pa.Table:
+def _encode(chunk: Chunk) -> pa.Table:
     """One row: all arrays in one buffer, which the worker then reads in the object store without a copy."""
     pieces, size = [np.zeros(0, np.uint8)], 0
 
@@ -43,7 +43,7 @@ def _encode(chunk: list[Loaded]) -> pa.Table:
     return pa.table({"header": [header], "content": pa.LargeListArray.from_arrays([0, size], np.concatenate(pieces))})
 
 
-def _decode(table: pa.Table) -> list[Loaded]:
+def _decode(table: pa.Table) -> Chunk:
     content = table["content"][0].values.to_numpy()
 
     def step(fields: dict[str, Any]) -> Step:
@@ -68,7 +68,7 @@ def _read(loader: "ray.ObjectRef[Loader]", steps: range) -> Iterator[pa.Table]:
     yield _encode(_fetch(loader).load(steps))
 
 
-def _tables(loader: Loader, parts: list[range]) -> Iterator[pa.Table]:
+def _read_with_ray(loader: Loader, parts: list[range]) -> Iterator[Chunk]:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     shared, here = ray.put(loader), {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     context = ray.data.DataContext.get_current()
@@ -80,10 +80,10 @@ def _tables(loader: Loader, parts: list[range]) -> Iterator[pa.Table]:
     for at in range(0, len(parts), _CHUNKS_PER_DATASET):
         reads = [partial(_read, shared, part) for part in parts[at : at + _CHUNKS_PER_DATASET]]
         dataset = from_calls(reads, num_cpus=0, concurrency=min(_READERS, len(reads)), label_selector=here)
-        yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        yield from map(_decode, dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
 
 
-def _pump(tables: Iterator[pa.Table], ready: "queue.Queue[Any]", closed: threading.Event) -> None:
+def _pump(chunks: Iterator[Chunk], ready: "queue.Queue[Any]", closed: threading.Event) -> None:
     def offer(item: object) -> None:
         while not closed.is_set():
             with suppress(queue.Full):
@@ -91,8 +91,8 @@ def _pump(tables: Iterator[pa.Table], ready: "queue.Queue[Any]", closed: threadi
         return None
 
     try:
-        for table in tables:
-            offer(_decode(table))
+        for chunk in chunks:
+            offer(chunk)
             if closed.is_set():
                 return
         offer(None)
@@ -101,17 +101,11 @@ def _pump(tables: Iterator[pa.Table], ready: "queue.Queue[Any]", closed: threadi
 
 
 def stream(loader: Loader, steps: range) -> Stream:
-    """The steps in order. The first is read here, which says how many make a task."""
-    (first,) = loader.load(steps[:1])
-    if isinstance(first, InputError):
-        yield first
-        return
+    """The steps in order. Unlike `prefetch`, closing it does not wait for the read that is under way."""
     ready: queue.Queue[Any] = queue.Queue(1)
-    closed = threading.Event()
-    tables = _tables(loader, list(chunks(steps[1:], loader.chunk_steps(first))))
-    threading.Thread(target=_pump, args=(tables, ready, closed), name="raymill-stream", daemon=True).start()
+    closed, chunks = threading.Event(), in_chunks(loader, steps, partial(_read_with_ray, loader))
+    threading.Thread(target=_pump, args=(chunks, ready, closed), name="raymill-stream", daemon=True).start()
     try:
-        yield first
         while (loaded := ready.get()) is not None:
             if isinstance(loaded, Exception):
                 raise loaded

@@ -7,7 +7,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +21,10 @@ from ray.train.v2._internal.callbacks.placement_group_callback import PlacementG
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
 from raymill import process
-from raymill.cluster import reservations, resources
+from raymill.cluster import resources
 from raymill.cluster.mailbox import POLL_SECONDS, open_mailbox, stop_orders
 from raymill.cluster.rendezvous import FileRendezvous
+from raymill.cluster.reservations import Reservation
 from raymill.cluster.resources import Placement
 from raymill.cluster.session import FIT_THREAD, Session, secrets_for_workers
 from raymill.cluster.stream import stream
@@ -67,7 +68,7 @@ def _work(shared: "ray.ObjectRef[Job]", placement: Placement, mailbox: Any) -> N
     job = ray.get(shared)
     torch.set_num_threads(placement.threads)
     try:
-        world = World(hardware.local_device("cuda" if placement.gpus else "cpu"), distributed=True)
+        world = World(hardware.local_device(placement.device), distributed=True)
         with stop_orders(mailbox) as ordered:
             summary = loop.train(job, Host(world, mailbox.post.remote, ordered.is_set, stream, "ray"))
     except Exception as error:
@@ -88,7 +89,8 @@ def _worker_environment(placement: Placement) -> dict[str, str]:
 
 class _Trainer(ray.train.torch.TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
-        # Each starts a process. The driver's end frees what the cleaner would, and workers make their own Datasets.
+        # Each starts a process, and neither is needed: placement groups go with the driver, and workers make their
+        # own Datasets.
         unused = PlacementGroupCleanerCallback, DatasetsCallback
         return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unused)]
 
@@ -102,9 +104,7 @@ def _trainer(job: Job, session: Session, placement: Placement, workers: int, mai
             FileRendezvous(backend, folder=session.scratch) if session.scratch else ray.train.torch.TorchConfig(backend)
         ),
         scaling_config=ray.train.ScalingConfig(
-            num_workers=workers,
-            use_gpu=bool(placement.gpus),
-            resources_per_worker={"CPU": placement.cpus, "GPU": placement.gpus},
+            num_workers=workers, use_gpu=bool(placement.gpus), resources_per_worker=placement.request
         ),
         run_config=ray.train.RunConfig(
             # Ray Train would resume from its bookkeeping under a name that it has seen.
@@ -134,7 +134,7 @@ def in_thread(call: Callable[[], Any]) -> "Future[Any]":
 
 
 def post_until(fit: "Future[Any]", mailbox: Any, stopping: Callable[[], bool]) -> Iterator[list[Any]]:
-    """Leaves the driver's orders and takes the workers' messages, over and over, and once after `fit` has ended."""
+    """Tells the mailbox who should stop and yields its messages, over and over, and once after `fit` has ended."""
     ended = False
     while not ended:
         ended = not wait([fit], POLL_SECONDS).not_done
@@ -156,7 +156,7 @@ class _Driver:
         scale, waiting_since = self.job.config.scale, time.monotonic()
         if (scale.min_workers or scale.workers) == scale.workers:
             return scale.workers
-        with reservations.asking(self.placement, scale.workers) as asked:
+        with closing(Reservation(self.placement, scale.workers)) as asked:
             while not (count := asked.granted(scale.min_workers or 1, _START_PATIENCE_SECONDS)):
                 if self.stopping():
                     raise Interrupted(_NOT_STARTED)
@@ -172,16 +172,15 @@ class _Driver:
         """The summary, or what ended the workers."""
         outcome: dict[str, Any] | BaseException | None = None
         workers, spare, growing = self.world_size(), None, threading.Event()
+        lacking = self.job.config.scale.workers - workers
         with open_mailbox() as mailbox, ExitStack() as stack:
             fit = in_thread(_trainer(self.job, self.session, self.placement, workers, mailbox).fit)
             for messages in post_until(fit, mailbox, lambda: growing.is_set() or self.stopping()):
                 if spare and spare.granted(1, _GROWTH_PATIENCE_SECONDS):
                     growing.set()
                 for message in messages:
-                    # Only now, or these requests would compete with the workers' own.
-                    spare = spare or stack.enter_context(
-                        reservations.asking(self.placement, self.job.config.scale.workers - workers)
-                    )
+                    # Room for more is requested only once the workers run, as it would compete with their own.
+                    spare = spare or stack.enter_context(closing(Reservation(self.placement, lacking)))
                     if isinstance(message, Report):
                         self.report(message)
                     else:
@@ -201,7 +200,8 @@ def train(
     job: Job, session: Session, placement: Placement, report: Callable[[Report], None], stopping: Callable[[], bool]
 ) -> dict[str, Any]:
     driver, losses = _Driver(job, session, placement, report, stopping), 0
-    get_or_create_stats_actor()  # or the stream would wait for it, and it would crash if a short run ended meanwhile
+    # Ray Data needs this actor. Started by a worker, it would delay the stream, and crash if a short run ended first.
+    get_or_create_stats_actor()
     newest = RunFolder(job.config.output).newest_state
     while True:
         before, outcome = newest(), driver.attempt()

@@ -4,7 +4,6 @@ import logging
 import os
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ray import tune
@@ -14,9 +13,10 @@ from raymill.cluster.mailbox import open_mailbox
 from raymill.cluster.resources import Placement
 from raymill.cluster.session import Session, environment, secrets_for_workers
 from raymill.cluster.training import in_thread, post_until
+from raymill.config import Scale
 
-# Tune wants a claim, and a trial that only drives its workers must take nothing that they need.
-_TOKEN_CLAIM = {"memory": 1 << 20}
+# Tune wants some resource for each trial, and one that only drives its workers must take nothing that they need.
+_SMALLEST_REQUEST = {"memory": 1 << 20}
 _TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # only the older output can be turned off
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -24,13 +24,6 @@ _TUNE_SETTINGS = {
     "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
     "TUNE_GLOBAL_CHECKPOINT_S": "86400",
 }
-
-
-@dataclass(frozen=True)
-class Capacity:
-    placement: Placement  # of each of a trial's workers
-    workers: int
-    concurrency: int
 
 
 class Trials(Protocol):
@@ -80,7 +73,7 @@ class _WhenIdle(tune.Stopper, tune.Callback):
         self._stopping, self._busy = stopping, False
 
     def __reduce__(self) -> Any:
-        return _WhenIdle, (bool,)  # Tune stores its arguments
+        return _WhenIdle, (bool,)  # Tune pickles its stopper, and `stopping` cannot be pickled
 
     def __call__(self, trial_id: str, result: Any) -> bool:
         return False
@@ -93,10 +86,10 @@ class _WhenIdle(tune.Stopper, tune.Callback):
 
 
 def run_trials(
-    trials: Trials, session: Session, capacity: Capacity, restarts: int, stopping: Callable[[], bool]
+    trials: Trials, session: Session, placement: Placement, scale: Scale, concurrency: int, stopping: Callable[[], bool]
 ) -> None:
-    placement = capacity.placement
-    claim = {"CPU": placement.cpus, "GPU": placement.gpus} if capacity.workers == 1 else _TOKEN_CLAIM
+    """`placement` is that of each of a trial's workers."""
+    request = placement.request if scale.workers == 1 else _SMALLEST_REQUEST
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with open_mailbox() as mailbox, environment(_TUNE_SETTINGS):
 
@@ -109,13 +102,13 @@ def run_trials(
         idle = _WhenIdle(stopping)
         fit = in_thread(
             lambda: tune.run(
-                tune.with_resources(trainable, claim),
+                tune.with_resources(trainable, request),
                 name=uuid.uuid4().hex,
                 search_alg=_Searcher(trials, stopping),
                 num_samples=-1,
-                max_concurrent_trials=capacity.concurrency,
+                max_concurrent_trials=concurrency,
                 reuse_actors=True,
-                max_failures=restarts,
+                max_failures=scale.restarts,
                 raise_on_failed_trial=False,
                 stop=idle,
                 callbacks=[idle, _Silent()],

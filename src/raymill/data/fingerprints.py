@@ -55,7 +55,7 @@ def _in_threads(calls: Sequence[Callable[[], str]]) -> list[str]:
 
 
 def content_hashes(files: Sequence[DataFile], mapper: Mapper | None = None) -> list[str]:
-    """Of every byte of each file. The mapper, which may use a whole cluster, takes over where that is much work."""
+    """Of every byte of each file. Threads read them, or for several GiB `mapper`, which may use a whole cluster."""
     stamps = {file: stamp(file) for file in files if file.size >= REMEMBERED_FROM_BYTES}
     starts = {file: range(0, file.size or 1, PIECE_BYTES) for file in files if stamps.get(file) not in known}
     calls = [partial(_hash_piece, file, start) for file in starts for start in starts[file]]

@@ -1,10 +1,12 @@
 """From the plan to one worker's micro-batches. Both engines run this code; they differ in where."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 
 import numpy as np
 
@@ -23,13 +25,14 @@ class Step[B]:
 
     number: int
     micro_batches: list[B]
-    real: int  # micro-batches after these count for nothing: they keep the worker in the others' collectives
+    real: int  # later micro-batches count for nothing, and only make all workers run equally many collectives
     examples: int  # over all workers
     tokens: int  # over all workers
 
 
 # A read that failed takes the place of its step, so that all steps before it are still trained.
 type Loaded = Step[Arrays] | InputError
+type Chunk = list[Loaded]
 type Stream = Generator[Loaded]
 
 
@@ -42,23 +45,18 @@ class Loader:
     workers: int = 1
     training: bool = True
 
-    def load(self, steps: range) -> list[Loaded]:
+    def load(self, steps: range) -> Chunk:
         try:
             return list(self._load(steps))
         except InputError as error:
             if len(steps) == 1:
                 return [error]
-        loaded: list[Loaded] = []
+        loaded: Chunk = []
         for step in steps:
             loaded += self.load(range(step, step + 1))
             if isinstance(loaded[-1], InputError):
                 break
         return loaded
-
-    def chunk_steps(self, first: Step) -> int:
-        """How many steps like this one are worth reading together."""
-        size = sum(array.nbytes for arrays in first.micro_batches for array in arrays.values())
-        return max(1, min(_CHUNK_BYTES // max(size, 1), _CHUNK_EXAMPLES * self.workers // first.examples))
 
     def _load(self, steps: range) -> Iterator[Step]:
         start = steps.start
@@ -73,6 +71,7 @@ class Loader:
             start = stop
 
     def _share(self, step: int) -> tuple[list[np.ndarray], int, int, int]:
+        """The examples of each of this worker's micro-batches, and the other fields of its `Step`."""
         rows, lengths = self.plan.rows(step), self.plan.lengths
         ids, sizes = np.concatenate(rows), np.array([len(row) for row in rows])
         tokens = np.add.reduceat(lengths[ids].astype(np.int64), np.cumsum(sizes) - sizes)
@@ -84,31 +83,25 @@ class Loader:
         return passes + [filler] * (count - len(passes)), len(passes), len(ids), int(tokens.sum())
 
 
-def chunks(steps: range, size: int) -> Iterator[range]:
-    return (steps[at : at + size] for at in range(0, len(steps), size))
+def in_chunks(loader: Loader, steps: range, read: Callable[[list[range]], Iterable[Chunk]]) -> Iterator[Chunk]:
+    """The first step is loaded here. Its size decides how the others are cut into the runs that `read` loads."""
+    yield (loaded := loader.load(steps[:1]))
+    if loaded and isinstance(first := loaded[0], Step):
+        size = sum(array.nbytes for arrays in first.micro_batches for array in arrays.values())
+        count = max(1, min(_CHUNK_BYTES // max(size, 1), _CHUNK_EXAMPLES * loader.workers // first.examples))
+        yield from read([steps[at : at + count] for at in range(1, len(steps), count)])
 
 
 def prefetch(loader: Loader, steps: range) -> Stream:
     """The steps in order, read ahead by a thread."""
-    if not steps:
-        return
-    (first,) = loader.load(steps[:1])
-    if isinstance(first, InputError):
-        yield first
-        return
-    with ThreadPoolExecutor(1, "raymill-reader") as reader:
-        loads = (reader.submit(loader.load, chunk) for chunk in chunks(steps[1:], loader.chunk_steps(first)))
-        ahead = deque(islice(loads, _PREFETCHED_CHUNKS))
-        yield first
-        while ahead:
-            ahead.extend(islice(loads, 1))
-            yield from ahead.popleft().result()
+    with closing(ahead(in_chunks(loader, steps, partial(map, loader.load)), _PREFETCHED_CHUNKS)) as chunks:
+        yield from chain.from_iterable(chunks)
 
 
-def ahead[T](results: Iterator[T]) -> Generator[T]:
-    """Each result is made by a thread while the one before it is in use."""
-    with ThreadPoolExecutor(1, "raymill-staging") as thread:
-        coming = thread.submit(next, results, None)
-        while (result := coming.result()) is not None:
-            coming = thread.submit(next, results, None)
+def ahead[T](results: Iterator[T], count: int = 1) -> Generator[T]:
+    """A thread makes the next `count` results while one is in use."""
+    with ThreadPoolExecutor(1, "raymill-ahead") as thread:
+        coming = deque(thread.submit(next, results, None) for _ in range(count))
+        while (result := coming.popleft().result()) is not None:
+            coming.append(thread.submit(next, results, None))
             yield result

@@ -1,4 +1,4 @@
-"""Best-fit decreasing, a whole run of equal lengths at a time."""
+"""Best-fit decreasing, placing all examples of one length together, which is much quicker than one at a time."""
 
 from bisect import bisect_left, insort
 

@@ -3,6 +3,8 @@
 The examples are cut into blocks, and the shuffled blocks are grouped into windows. Each epoch takes the windows in
 a new order, and shuffles and packs the examples within each. A window's number of packs depends only on its lengths,
 so every epoch has the same number of steps, and any step is found by building one window.
+
+A row is what `train.batch_size` counts: a pack of examples or, without packing, one example.
 """
 
 from dataclasses import dataclass

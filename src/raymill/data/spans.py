@@ -48,9 +48,9 @@ class Spans:
             found = read_ranges(self.locations[files[slots[0]]], self.offset[chosen], self.size[chosen])
             for slot, content in zip(slots.tolist(), found, strict=True):
                 contents[slot] = content
-        for row, content in zip(ids.tolist(), contents, strict=True):
-            if self.crc is not None and zlib.crc32(content) != self.crc[row]:
-                where = f"{self.locations[self.file[row]]}: the row at byte {self.offset[row]:,}"
+        for number, content in zip(ids.tolist(), contents, strict=True):
+            if self.crc is not None and zlib.crc32(content) != self.crc[number]:
+                where = f"{self.locations[self.file[number]]}: the row at byte {self.offset[number]:,}"
                 raise InputError(f"{where} has changed since it was indexed")
         return contents
 

@@ -47,11 +47,11 @@ def _marks(file: DataFile) -> Iterator[_Mark]:
 
 
 def _roles(files: Sequence[DataFile]) -> dict[DataFile, str]:
-    """Of the files that are held out. A split's word in a title, as in `the-acid-test`, holds nothing out."""
+    """`val` or `test` for each file that is held out. Such a word in a title, as in `the-acid-test`, does not count."""
     marks = {file: list(_marks(file)) for file in files}
     trained = {mark for found in marks.values() for mark in found if mark.role == "train"}
     beginnings, plain = {mark.before for mark in trained}, any(mark.bare for mark in trained)
-    # Such a folder holds a split of its own, whatever it is named.
+    # A folder that has training files below it is not held out, even if it is named `test` or `dev`.
     split_inside = {mark.path[: slash.start()] for mark in trained for slash in re.finditer("/", mark.path)}
     roles: dict[DataFile, str] = {}
     for file, found in marks.items():
@@ -82,7 +82,7 @@ def by_name(indexer: Indexer, files: Sequence[DataFile]) -> tuple[Files, Files]:
 
 
 def _apart(indexer: Indexer, train: Files, val: Files) -> Files:
-    """Without the files that validation has too: by any path or link, or as copies."""
+    """The training files that are not also validation files: by any path or link, or as copies."""
     sizes = {file.size for file in train} & {file.size for file in val} - {0}
     suspects = [file for file in (*train, *val) if file.size in sizes]
     content = dict(zip(suspects, indexer.content_hashes(suspects), strict=True))
@@ -96,7 +96,7 @@ def _overlap(data: Data) -> InputError:
 
 
 def validation_files(indexer: Indexer, find: Finder, key: str, location: str) -> Files:
-    """Of a location that was named for validation: its validation part, if it has a split."""
+    """The files at a location that was named for validation. If it has a split, only its validation part."""
     others, val = find(key, location)
     indexer.split = [], val or others
     return val or others

@@ -1,1 +1,1 @@
-"""A run as others see it: report.html, and the trackers."""
+"""A run or a sweep as others see it: report.html."""

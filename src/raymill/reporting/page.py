@@ -1,8 +1,7 @@
-"""report.html: one file that asks the network for nothing."""
+"""report.html: one file that asks the network for nothing. Its figures are plain dicts, which are quick to build."""
 
-import csv
-import io
-from collections.abc import Iterator, Mapping
+import html
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -12,26 +11,60 @@ from plotly.offline import get_plotlyjs
 
 from raymill import storage
 from raymill.config.loading import flatten, read_values
-from raymill.errors import blame
-from raymill.reporting.charts import Figure, curve, figure, label, marks
 from raymill.run.folder import RunFolder
+from raymill.run.metrics import read_columns
 from raymill.sweeps.folder import SweepFolder, shown
 
+type Figure = dict[str, Any]
+_MOST_POINTS = 1500
+_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#ca8a04", "#64748b")
 _MOST_TRIAL_CURVES, _MOST_PLOTS = 40, 6
 _SPEED_STEPS = 20
 
 
-def _columns(run: RunFolder) -> dict[str, np.ndarray]:
-    content = storage.read_bytes(run.metrics) if storage.exists(run.metrics) else b"step,train_loss\n"
-    # A running run may be in the middle of a line.
-    header, *rows = csv.reader(io.StringIO(content[: content.rfind(b"\n")].decode()))
-    with blame(run.metrics, ValueError):
-        values = np.array([[float(cell or "nan") for cell in row] for row in rows]).reshape(-1, len(header))
-    return dict(zip(header, values.T, strict=True))
+def label(text: object) -> str:
+    """Plotly reads a few HTML tags in every label."""
+    return html.escape(str(text), quote=False)
+
+
+def curve(name: str, x: np.ndarray, y: np.ndarray, **style: Any) -> dict[str, Any]:
+    """The finite points; of a long run, the means of neighbouring ones."""
+    kept = np.isfinite(y)
+    x, y = x[kept], y[kept]
+    if len(x) > _MOST_POINTS:
+        starts = np.linspace(0, len(x), _MOST_POINTS, endpoint=False).astype(int)
+        x, y = (np.add.reduceat(values, starts) / np.diff(starts, append=len(values)) for values in (x, y))
+    mode = "lines+markers" if len(x) < 40 else "lines"
+    return {"name": label(name), "x": x.tolist(), "y": y.astype(np.float32).round(12).tolist(), "mode": mode, **style}
+
+
+def figure(title: str, traces: Sequence[Mapping[str, Any]], x: str = "step", y: str = "", **x_axis: Any) -> Figure:
+    axis = {"gridcolor": "#e5e7eb", "zeroline": False, "automargin": True, "exponentformat": "e"}
+    layout = {
+        "title": {"text": label(title), "x": 0.02, "font": {"size": 15}},
+        "xaxis": axis | {"title": {"text": label(x)}, **x_axis},
+        "yaxis": axis | {"title": {"text": label(y)}},
+        "margin": {"l": 50, "r": 15, "t": 40, "b": 45},
+        "height": 300,
+        "colorway": _COLOURS,
+        "showlegend": len(traces) > 1,
+        "font": {"family": "system-ui, sans-serif"},
+    }
+    return {"data": list(traces), "layout": layout}
+
+
+def marks(title: str, plot: Mapping[str, Any]) -> Figure:
+    """A sample's own points, such as a piano roll. The first series is drawn as a frame for the others."""
+    traces = []
+    for number, (name, points) in enumerate(plot["series"].items()):
+        marker = {"symbol": "square", "size": 6} if number else {"symbol": "square-open", "size": 12}
+        x, y = ([point[at] for point in points] for at in (0, 1))
+        traces.append({"name": label(name), "x": x, "y": y, "mode": "markers", "marker": marker})
+    return figure(title, traces, plot["x"], plot["y"])
 
 
 def _run_figures(run: RunFolder, summary: Mapping[str, Any]) -> Iterator[Figure]:
-    columns = _columns(run)
+    columns = read_columns(run.metrics)
     if not len(step := columns["step"]):
         return
     yield figure("Loss", [curve(name, step, columns[name]) for name in ("train_loss", "val_loss")])
@@ -52,18 +85,13 @@ def _run_figures(run: RunFolder, summary: Mapping[str, Any]) -> Iterator[Figure]
 
 def _sweep_figures(sweep: SweepFolder, space: Mapping[str, Any]) -> Iterator[Figure]:
     furthest = sorted(sweep.trials, key=lambda trial: (trial is not sweep.best, not trial.complete))
-    logs = [(trial, _columns(trial.folder)) for trial in sorted(furthest[:_MOST_TRIAL_CURVES], key=lambda t: t.number)]
+    logs = [(trial, read_columns(trial.folder.metrics)) for trial in furthest[:_MOST_TRIAL_CURVES]]
     for name in (sweep.metric, "train_loss"):
-        traces = [
-            curve(
-                f"trial {trial.number}",
-                log["step"],
-                log[f"rung_{name}" if f"rung_{name}" in log else name],
-                line={"width": 4 if trial is sweep.best else 1},
-            )
-            for trial, log in logs
-            if log.keys() & {name, f"rung_{name}"}
-        ]
+        traces = []
+        for trial, log in sorted(logs, key=lambda pair: pair[0].number):
+            if (values := log.get(f"rung_{name}", log.get(name))) is not None:
+                line = {"width": 4 if trial is sweep.best else 1}
+                traces.append(curve(f"trial {trial.number}", log["step"], values, line=line))
         yield figure(name, traces)
     for key, span in space.items():
         kinds = {type(trial.point[key]) for trial in sweep.trials}

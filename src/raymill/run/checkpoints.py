@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from raymill import storage
-from raymill.errors import InputError
+from raymill.errors import InputError, refuse_newer
 from raymill.ops import dtensor
 
 FORMAT = 1
@@ -28,16 +28,16 @@ class Damaged(InputError):
 
 
 def snapshot(state: Mapping[str, Tensor], is_main: bool) -> dict[str, Tensor]:
-    """Host copies of the rows that this worker writes, each under `name@first row`."""
+    """Host copies of the slices that this worker writes, each under `name@offset` along the tensor's first axis."""
     pieces = {}
     for name, tensor in state.items():
         first = dtensor.first_row(tensor)
         if first is None and not is_main:
             continue
-        rows = torch.atleast_1d(dtensor.local(tensor).detach())
-        count = max(1, _FILE_BYTES * len(rows) // max(1, rows.nbytes))
-        for at in range(0, len(rows), count):
-            pieces[f"{name}@{(first or 0) + at}"] = rows[at : at + count].to("cpu", copy=True).contiguous()
+        local = torch.atleast_1d(dtensor.local(tensor).detach())
+        count = max(1, _FILE_BYTES * len(local) // max(1, local.nbytes))
+        for at in range(0, len(local), count):
+            pieces[f"{name}@{(first or 0) + at}"] = local[at : at + count].to("cpu", copy=True).contiguous()
     return pieces
 
 
@@ -80,8 +80,8 @@ class Checkpoint:
             listed[name] = {"bytes": len(content), "crc32": zlib.crc32(content), **notes}
 
         for number, file in enumerate(_files(pieces)):
-            rows = {key: len(piece) for key, piece in file.items()}
-            put(f"tensors-{rank}-{number}.safetensors", safetensors.torch.save(file), rows=rows)
+            lengths = {key: len(piece) for key, piece in file.items()}
+            put(f"tensors-{rank}-{number}.safetensors", safetensors.torch.save(file), rows=lengths)
         for name, content in others.items():
             put(name, content)
         manifest = {"format": FORMAT, "writers": writers, "files": listed}
@@ -98,8 +98,7 @@ class Checkpoint:
             content = storage.read_bytes(location)
             try:
                 manifest = json.loads(content)
-                if manifest["format"] > FORMAT:
-                    raise InputError(f"{self.location} has format {manifest['format']}; it needs a newer raymill")
+                refuse_newer(self.location, manifest["format"], FORMAT)
                 listed |= manifest["files"]
                 rank, writers = rank + 1, int(manifest["writers"])
             except (ValueError, KeyError, TypeError) as error:
@@ -135,21 +134,21 @@ class Checkpoint:
 
     @torch.no_grad()
     def load_into(self, state: Mapping[str, Tensor]) -> None:
-        """Fills this worker's rows of each tensor, however the writers had split it."""
+        """Fills this worker's slice of each tensor, however the writers had split it."""
         targets = {name: (dtensor.first_row(t) or 0, torch.atleast_1d(dtensor.local(t))) for name, t in state.items()}
-        missing = {name: len(rows) for name, (_, rows) in targets.items()}
+        missing = {name: len(local) for name, (_, local) in targets.items()}
         for file, notes in self._listed().items():
             pieces: dict[str, Tensor] = {}
             for key, count in notes.get("rows", {}).items():
                 name, _, offset = key.rpartition("@")
                 if name not in targets:
                     continue
-                first, rows = targets[name]
-                start, stop = max(first, int(offset)), min(first + len(rows), int(offset) + count)
+                first, local = targets[name]
+                start, stop = max(first, int(offset)), min(first + len(local), int(offset) + count)
                 if start < stop:
                     pieces = pieces or safetensors.torch.load(self._checked(file, notes))
-                    if pieces[key].shape[1:] == rows.shape[1:]:
-                        rows[start - first : stop - first] = pieces[key][start - int(offset) : stop - int(offset)]
+                    if pieces[key].shape[1:] == local.shape[1:]:
+                        local[start - first : stop - first] = pieces[key][start - int(offset) : stop - int(offset)]
                         missing[name] -= stop - start
         # A run that moves to a card without bf16 starts its loss scale afresh.
         if lacking := [name for name, count in missing.items() if count and not name.startswith("scaler/")]:
@@ -167,7 +166,7 @@ def prune(folder: str, keep: int, best: int | None) -> None:
     for checkpoint in reversed(Checkpoint.all(folder)):
         if kept < keep and (state := checkpoint.state()):
             kept += 1
-            # Under FSDP this may be older than the checkpoint that named `best`, and a resume would need its own.
+            # Under FSDP the one that names `best` may be unfinished, and a resume from this one needs its own best.
             spared.add(state["progress"]["best_step"] if kept == 1 else None)
         elif kept and checkpoint.step not in spared:
             checkpoint.delete()

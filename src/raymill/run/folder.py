@@ -20,7 +20,7 @@ from raymill.run.checkpoints import Checkpoint, Damaged
 FORMAT = 1
 COMPLETE = ("finished", "stopped_early")
 FINISHED = (*COMPLETE, "pruned")  # these have a model
-# Keys that change how or where the work is done. Some change which dropout masks are drawn, and none what is learnt.
+# Keys that may change at a resume: they decide how or where the work is done, and at most the dropout masks.
 _FREE = (
     *("output", "scale.", "generate.", "export.", "log.", "data.cache"),
     *("train.micro_batch_size", "train.gradient_checkpointing", "train.compile", "train.cuda_graphs"),
@@ -28,6 +28,9 @@ _FREE = (
     # The fingerprint decides whether the data is the same.
     *("data.path", "data.val_path"),
 )
+_NAMES = {"config.yaml", "metrics.csv", "summary.json", "model", "checkpoints", "report.html"}
+_NAMES_OF_RUN = _NAMES | {"profile.json", "trackers.json", "data_files.json"}
+_NAMES_OF_SWEEP = _NAMES | {"trials", "trials.csv", "rungs", "best.yaml"}
 _PACKAGES = ("raymill", "torch", "transformers", "peft", "ray")
 _LENGTH = ("train.epochs", "train.max_steps")
 _NEW_RUN = "Choose another `output`; `model.init_from={}` starts it from these weights"
@@ -80,16 +83,11 @@ class RunFolder:
                 "give an absolute path that all nodes share, or a URI"
             )
         with blame("output", PermissionError):
-            is_file = storage.exists(self.location) and not storage.is_folder(self.location)
+            is_file = storage.is_file(self.location)
             names = set() if is_file else set(storage.list_names(self.location))
         if is_file:
             raise InputError(f"output: {self.location} is a file")
-        taken = names & {"config.yaml", "metrics.csv", "summary.json", "model", "checkpoints", "report.html"}
-        taken |= names & (
-            {"trials", "trials.csv", "rungs", "best.yaml"}
-            if sweep
-            else {"profile.json", "trackers.json", "data_files.json"}
-        )
+        taken = names & (_NAMES_OF_SWEEP if sweep else _NAMES_OF_RUN)
         if taken and not ("summary.json" in names and "raymill" in self.read_summary().get("versions", {})):
             raise InputError(f"output: {self.location} holds {min(taken)} but is no raymill run; choose another folder")
         if taken and self.is_sweep != sweep:
@@ -131,21 +129,19 @@ class RunFolder:
             storage.delete(location)
 
     def keep_model(self) -> None:
-        """As `model-N`, after a finished run's step or a sweep's best trial. Adapters and other runs may rest on it."""
+        """Copies `model/` to `model-N/` (N is the last step or the best trial), since adapters may have it as base."""
         summary = self.read_summary()
         number = summary.get("best_trial") or (summary.get("status") in FINISHED and summary.get("steps"))
         if number and folders.is_whole(self.model) and not folders.is_whole(kept := f"{self.model}-{int(number)}"):
             folders.copy(self.model, kept, ours=False)
 
     def sound_asset(self, name: str) -> Any:
-        """A JSON file among the assets, if it is there and as the latest checkpoint knows it."""
-        known = (self.newest_state() or {}).get("assets", {})
-        if name not in known or self.damaged_asset({name: known[name]}):
-            return None
-        return storage.read_json(storage.join(self.assets, name))
+        """A JSON file among the assets, if it has the hash that the latest checkpoint recorded."""
+        location, known = storage.join(self.assets, name), (self.newest_state() or {}).get("assets", {})
+        return storage.read_json(location) if name in known and asset_hashes(location) == {name: known[name]} else None
 
-    def damaged_asset(self, hashes: Mapping[str, str]) -> str | None:
-        now = asset_hashes(self.assets)
+    def damaged_asset(self, hashes: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+        """What is wrong with the first asset whose hash `now` is not the one in `hashes`."""
         name = next((name for name in hashes if now.get(name) != hashes[name]), None)
         return name and f"{storage.join(self.assets, name)} is {'damaged' if name in now else 'missing'}"
 

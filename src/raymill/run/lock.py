@@ -1,11 +1,11 @@
-"""One process at a time writes a run."""
+"""One process at a time writes a run, or a folder of prepared data."""
 
 import os
 import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
@@ -22,21 +22,20 @@ def _read(folder: str) -> str:
     return storage.read_bytes(location).decode() if storage.exists(location) else ""
 
 
-def _busy(folder: str) -> InputError:
-    return InputError(f"output: another process is writing {folder}")
+def _busy(folder: str, key: str) -> InputError:
+    return InputError(f"{key}: another process is writing {folder}")
 
 
 @contextmanager
-def _locked(folder: str, token: str) -> Iterator[None]:
-    with blame(f"output: cannot write {folder}", OSError):
+def _locked(folder: str, key: str) -> Iterator[None]:
+    with blame(f"{key}: cannot write {folder}", OSError):
         os.makedirs(folder, exist_ok=True)
         lock = FileLock(os.path.join(folder, _LOCK))
         with suppress(Timeout):
             lock.acquire(timeout=1)
     if not lock.is_locked:
-        raise _busy(folder)
+        raise _busy(folder, key)
     try:
-        storage.write_bytes(storage.join(folder, RUN_MARK), token.encode())
         yield
     finally:
         lock.release()
@@ -47,8 +46,8 @@ def _rival_claims(folder: str, token: str) -> dict[str, int]:
     return {name: file.size for file in files if (name := storage.name(file.location)) != token}
 
 
-def _outlast_rivals(folder: str, token: str) -> None:
-    """Returns once no other claim is alive. Of two that come together, the higher token gives way."""
+def _outlast_rivals(folder: str, token: str, key: str) -> None:
+    """Waits until all other claims prove stale, or else raises. Of two that come together, the lower token wins."""
     first = now = _rival_claims(folder, token)
     alive: list[str] = []
     for _ in range(_WATCHED_BEATS * 2):
@@ -58,17 +57,18 @@ def _outlast_rivals(folder: str, token: str) -> None:
         now = _rival_claims(folder, token)
         alive = [name for name, size in now.items() if first.get(name) != size]
     if alive:
-        raise _busy(folder)
+        raise _busy(folder, key)
     for name in now:  # of processes that were killed
         storage.delete(storage.join(folder, _CLAIMS, name))
 
 
 @contextmanager
-def _leased(folder: str, token: str) -> Iterator[None]:
-    """Object stores have no locks. Each process writes a claim and then lists them, so of two, one sees the other.
+def _leased(folder: str, key: str) -> Iterator[None]:
+    """Object stores have no locks. Each process writes a claim file and then lists them, so of two, one sees the other.
 
-    A claim changes its size at each beat, which shows in a listing that its process is alive.
+    A heartbeat changes the claim's size, which shows in a listing that its process is alive.
     """
+    token = uuid.uuid4().hex
     claim, done = storage.join(folder, _CLAIMS, token), threading.Event()
 
     def beat() -> None:
@@ -78,13 +78,12 @@ def _leased(folder: str, token: str) -> Iterator[None]:
             with suppress(OSError):
                 storage.write_bytes(claim, b"." * (beats % 100))
 
-    with blame(f"output: cannot write {folder}", PermissionError):
+    with blame(f"{key}: cannot write {folder}", PermissionError):
         storage.write_bytes(claim, b"")
     heart = threading.Thread(target=beat, daemon=True)
     heart.start()
     try:
-        _outlast_rivals(folder, token)
-        storage.write_bytes(storage.join(folder, RUN_MARK), token.encode())
+        _outlast_rivals(folder, token, key)
         yield
     finally:
         done.set()
@@ -93,11 +92,16 @@ def _leased(folder: str, token: str) -> Iterator[None]:
             storage.delete(claim)
 
 
+def hold(folder: str, key: str) -> AbstractContextManager[None]:
+    """Locks the folder that the config key or option `key` names."""
+    return (_leased if storage.is_remote(folder) else _locked)(folder, key)
+
+
 @contextmanager
 def own(folder: str) -> Iterator[str]:
-    """Holds the folder, and gives the token by which this process's workers know it."""
-    token = uuid.uuid4().hex
-    with (_leased if storage.is_remote(folder) else _locked)(folder, token):
+    """Locks a run folder, and marks it with the token by which this process's workers know it."""
+    with hold(folder, "output"):
+        storage.write_bytes(storage.join(folder, RUN_MARK), (token := uuid.uuid4().hex).encode())
         yield token
 
 

@@ -1,9 +1,13 @@
 """metrics.csv: a row per step."""
 
+import csv
 import time
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from raymill import storage
+from raymill.errors import blame
 
 COLUMNS = ("step", "train_loss", "val_loss", "epoch", "lr", "grad_norm", "examples", "tokens", "seconds")
 _UPLOAD_SECONDS = 30
@@ -55,3 +59,12 @@ class MetricsLog:
             with open(self._location, "a", newline="") as file:
                 file.writelines(f"{line}\n" for line in self._lines[self._written :])
         self._written = len(self._lines)
+
+
+def read_columns(location: str) -> dict[str, np.ndarray]:
+    """An empty cell is NaN. A last line that a running or killed run has not finished is left out."""
+    text = storage.read_bytes(location).decode() if storage.exists(location) else ""
+    header, *lines = csv.reader(text[: text.rfind("\n") + 1].splitlines() or ["step,train_loss"])
+    with blame(location, ValueError):
+        values = np.array([[float(cell or "nan") for cell in line] for line in lines]).reshape(-1, len(header))
+    return dict(zip(header, values.T, strict=True))

@@ -8,7 +8,7 @@ from raymill.callbacks.progress_bar import plain_console
 from raymill.engine.callback import Report
 from raymill.sweeps.folder import SweepFolder, Trial, shown
 
-_ROWS = 20
+_SHOWN_TRIALS = 20
 
 
 def _figure(trial: Trial) -> str:
@@ -46,7 +46,7 @@ class Board:
         keys = list(trials[0].point) if trials else []
         table = Table("trial", "status", *keys, "step", self._folder.metric, box=None)
         table.caption = f"{sum(trial.ended for trial in trials)} of {self._trials} trials have ended"
-        latest = sorted(trials, key=lambda trial: (trial is best or not trial.ended, trial.number))[-_ROWS:]
+        latest = sorted(trials, key=lambda trial: (trial is best or not trial.ended, trial.number))[-_SHOWN_TRIALS:]
         for trial in sorted(latest, key=lambda trial: trial.number):
             going = None if trial.ended else self._running.get(trial.number)
             cells = [trial.number, "running" if going else trial.status, *(trial.point[key] for key in keys)]

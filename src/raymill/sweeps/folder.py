@@ -60,7 +60,7 @@ class SweepFolder:
                 )
 
     def check_whole(self) -> None:
-        """Each point follows from those before it, and the best may have been among the missing."""
+        """Refuses a sweep that has lost a trial: later points depend on it, and it may have been the best."""
         numbers = {trial.number for trial in self.trials}
         counted = max([sum(self.root.read_summary().get("trials", {}).values()), *numbers])
         if missing := set(range(1, counted + 1)) - numbers:

@@ -73,7 +73,7 @@ def header(events: list[str]) -> list[str]:
 def compose(model: CausalLM, events: Sequence[str], settings: Generate) -> list[str]:
     """The events, without a final `end`, and the whole events that follow them."""
     encoder, events = model.encoder, events[:-1] if events and events[-1] == END else events
-    # From nothing, a pretrained model would write prose.
+    # With an empty prompt, a pretrained model would write prose.
     events = events or model.notes.get("first_events", [])
     words = Words(encoder.backend.to_str())
     prompt = [*(encoder.opening or [encoder.eos]), *chain.from_iterable(event_ids(words, events))]

@@ -17,7 +17,7 @@ def extend(spec: ModelSpec, spellings: Collection[str]) -> None:
     new = [
         text for text in sorted(spellings) if backend.token_to_id(text) is None and (text[0] == " " or text.isascii())
     ]
-    # The pieces come from the original vocabulary: an earlier adapter's rows are not there yet when these start.
+    # The pieces come from the original vocabulary: new embeddings start from theirs, before an adapter's are loaded.
     described = json.loads(backend.to_str())
     described["added_tokens"] = [token for token in described["added_tokens"] if token["special"]]
     words = Words(json.dumps(described))

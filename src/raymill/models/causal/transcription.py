@@ -30,16 +30,15 @@ def transcribe(model: CausalLM, prompts: Sequence[np.ndarray]) -> list[tuple[str
     while waiting := [at for at in range(len(prompts)) if at not in found]:
         # Padding would change the result of a model that cannot be packed.
         batch = waiting if model.packed else waiting[:1]
-        # The longest prompt ends a batch at the context's end. Those that were still going are then done without it.
+        # A batch stops when its longest prompt reaches the context's end. Unfinished ones are then decoded again.
         length = min(max(limits[at] for at in batch), *(rooms[at] for at in batch))
-        for at, row in zip(
-            batch, sampling.complete(model, [prompts[at].tolist() for at in batch], length), strict=True
-        ):
-            if row[-1] in model.end_tokens or len(row) >= limits[at]:
-                found[at] = row[: limits[at]]
-    rows = [row for _, row in sorted(found.items())]
-    texts = model.encoder.backend.decode_batch(rows)
-    return [(text.strip(), row[-1] in model.end_tokens) for text, row in zip(texts, rows, strict=True)]
+        completions = sampling.complete(model, [prompts[at].tolist() for at in batch], length)
+        for at, tokens in zip(batch, completions, strict=True):
+            if tokens[-1] in model.end_tokens or len(tokens) >= limits[at]:
+                found[at] = tokens[: limits[at]]
+    ordered = [tokens for _, tokens in sorted(found.items())]
+    texts = model.encoder.backend.decode_batch(ordered)
+    return [(text.strip(), tokens[-1] in model.end_tokens) for text, tokens in zip(texts, ordered, strict=True)]
 
 
 def score(model: CausalLM, examples: list[np.ndarray]) -> Scores:
