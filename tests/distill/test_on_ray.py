@@ -27,7 +27,7 @@ def test_an_actor_pool_writes_the_same_files(teacher, corpus, tmp_path):
     prepare_distill(teacher, corpus, tmp_path / "local", engine="local", **options)
     prepare_distill(teacher, corpus, tmp_path / "pool", workers=2, **options)
     local, pool = ({file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in ("local", "pool"))
-    assert local == pool and len(local) == 15
+    assert local == pool and len(local) == 16
 
 
 def test_ray_data_accepts_a_pool_on_gpus(monkeypatch):

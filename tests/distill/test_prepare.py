@@ -26,6 +26,7 @@ from raymill.prepare.distill import labelling
 from raymill.prepare.distill.command import prepare_distill
 from raymill.prepare.distill.teacher import OnnxTeacher, TeacherFiles
 from raymill.prepare.distill.wordpiece import WordPiece
+from raymill.run import lock
 from raymill.sources.teacher_vectors.token_map import read_vocab
 
 
@@ -206,6 +207,13 @@ def test_a_killed_build_goes_on_and_ends_as_an_unbroken_one(teacher, tmp_path):
     }
 
 
+def test_a_second_prepare_is_refused_while_one_runs(teacher, corpus, tmp_path):
+    out = tmp_path / "out"
+    with lock.hold(str(out), "--output"), pytest.raises(InputError, match="--output: another process is writing"):
+        prepare_distill(teacher, corpus, out)
+    assert not list(out.glob("[!.]*"))
+
+
 def test_an_onnx_teacher_needs_neither_torch_nor_ray(teacher, corpus, tmp_path):
     script = (
         "import sys; from raymill.prepare.distill.command import prepare_distill;"
@@ -227,6 +235,7 @@ def test_a_folder_is_never_mixed_or_overwritten(teacher, corpus, tmp_path):
     for taken in (tmp_path, corpus):
         with pytest.raises(InputError, match="not an empty folder"):
             prepare_distill(teacher, corpus, taken)
+    assert not (tmp_path / ".lock").exists()
 
 
 @pytest.mark.parametrize("kind", ["onnx", "transformers"])

@@ -16,7 +16,7 @@ from torch import nn
 import raymill
 from raymill.engine.recipe import Batch
 from raymill.errors import InputError, RaymillError
-from raymill.models.student import export, graph
+from raymill.models.student import export
 from raymill.models.student.model import Shape, Student
 from raymill.sources.teacher_vectors.examples import Text, collate
 from raymill.sources.teacher_vectors.token_map import TokenMap
@@ -120,8 +120,8 @@ def test_a_batched_export_honours_the_mask(sets, tmp_path):
 
 
 def test_an_export_that_differs_from_torch_is_refused(sets, tmp_path, monkeypatch):
-    other = graph.build(student_like(Reference(seed=1), sets.token_map), False)
-    monkeypatch.setattr(graph, "build", lambda *_: other)
+    other = export.build_graph(student_like(Reference(seed=1), sets.token_map), False)
+    monkeypatch.setattr(export, "build_graph", lambda *_: other)
     with pytest.raises(RaymillError, match=r"fp32\.onnx differs from torch"):
         export.write(student_like(Reference(), sets.token_map).eval(), tmp_path, batched=False)
 

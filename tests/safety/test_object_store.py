@@ -148,7 +148,8 @@ def test_prepare_distill(kind, times, bucket, material, capsys):
     assert run_command(capsys, *line)[0] == 0
     wanted = bucket.files("set")
     bucket.client.delete_object(Bucket=bucket.name, Key="set/shard-00000.npz")
-    assert bucket.run_failing(capsys, Fault(kind, "", times), *line)
+    after_the_lock = "shard-00000.npz" if kind == "put" else ""
+    assert bucket.run_failing(capsys, Fault(kind, after_the_lock, times), *line)
     assert bucket.files("set") == wanted
 
 
@@ -157,7 +158,8 @@ def test_prepare_distill(kind, times, bucket, material, capsys):
 def test_prepare_seq2seq(kind, times, bucket, material, capsys):
     bucket.client.put_object(Bucket=bucket.name, Key="set/gone/raymill-shards.json", Body=b"{}")
     line = "prepare", "seq2seq", "--audio", material / "takes", "--output", f"{bucket.uri}/set"
-    assert bucket.run_failing(capsys, Fault(kind, "", times), *line)
+    after_the_lock = "raymill-shards.json" if kind == "put" else ""
+    assert bucket.run_failing(capsys, Fault(kind, after_the_lock, times), *line)
     assert json.loads(bucket.files("set")["raymill-shards.json"])["finished"]
     assert sum(1 for _ in tfrecord.read_records(f"{bucket.uri}/set/a.tfrecord")) == np.ceil(5501 / 127)
 

@@ -21,6 +21,7 @@ from raymill.demos import seq2seq as demo
 from raymill.errors import Interrupted
 from raymill.prepare import seq2seq as preparing
 from raymill.prepare.seq2seq import prepare_seq2seq
+from raymill.run import lock
 from raymill.sources.frames import audio, midi, notes
 from raymill.sources.frames.layout import FrameLayout
 
@@ -79,6 +80,9 @@ def test_it_resumes_and_redoes_only_what_changed(tmp_path, monkeypatch):
         raymill.train(config(out, tmp_path / "run"))
     write_pair(raw, "a", seed=9)
     (out / "b.tfrecord").write_bytes((out / "b.tfrecord").read_bytes()[:-1])
+    (out / f".{'0' * 32}.partial").write_bytes(b"what a killed command was writing")
+    with lock.hold(str(out), "--output"), pytest.raises(InputError, match="--output: another process is writing"):
+        prepare_seq2seq(raw, out)
     assert prepare_seq2seq(raw, out) == {"recordings": 4, "segments": 16, "reused": 1, "drum_notes": 0}
     monkeypatch.setattr(preparing, "PARALLEL_FROM_BYTES", 0)
     prepare_seq2seq(raw, tmp_path / "parallel")

@@ -15,8 +15,8 @@ from seq2seq.made import write
 from tfrecord import example_pb2
 
 from raymill import InputError
-from raymill.formats import tfexample, tfrecord, tfrecord_index
-from raymill.formats.tfrecord_index import locate_records
+from raymill.formats import tfexample, tfrecord
+from raymill.formats.tfrecord import locate_records
 
 
 def read(path, *part):
@@ -70,7 +70,7 @@ def test_records_come_back_whatever_the_chunks(file, records, packed, chunk):
 def test_the_index_is_right_when_content_looks_like_records(file, records, piece):
     write(file, records)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tfrecord_index, "PIECE_BYTES", piece)
+        patch.setattr(tfrecord, "PIECE_BYTES", piece)
         bounds = locate_records(str(file))[0].tolist()
     assert bounds == np.cumsum([0] + [len(record) + 16 for record in records]).tolist()
     middle = len(records) // 2
@@ -89,7 +89,7 @@ def test_the_index_reads_headers_alone(tmp_path, monkeypatch):
             self.seek(offset)
             return self.read(size)
 
-    monkeypatch.setattr(tfrecord_index.storage, "open_input", Counting)
+    monkeypatch.setattr(tfrecord.storage, "open_input", Counting)
     assert len(locate_records(str(path))[0]) == 21
     assert sizes == [12, *[4 + 12] * 19, 4]  # and the CRC before each
 
@@ -107,7 +107,7 @@ def test_any_flipped_bit_or_cut_names_its_record(file, records, data):
     file.write_bytes(whole[:at])
     if at and at not in ends:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(tfrecord_index, "PIECE_BYTES", 50)
+            patch.setattr(tfrecord, "PIECE_BYTES", 50)
             for reader in (read, locate_records):
                 with pytest.raises(InputError, match=f"a.tfrecord: record {number}: truncated"):
                     reader(str(file))

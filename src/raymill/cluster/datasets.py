@@ -16,7 +16,7 @@ from raymill.data.files import find_files
 from raymill.data.records import find_record_files
 from raymill.errors import InputError, blame
 from raymill.formats import npz, tfexample, tfrecord, zips
-from raymill.formats.tfrecord_index import locate_records
+from raymill.formats.tfrecord import locate_records
 
 type Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 type Read = Callable[[], Iterable[pa.Table]]
@@ -43,9 +43,8 @@ def from_calls(reads: Sequence[Read], **options: Any) -> "ray.data.Dataset":
     return ray.data.read_datasource(_Calls(reads), override_num_blocks=max(1, len(reads)), **options)
 
 
-def locations(paths: Paths, suffixes: tuple[str, ...]) -> list[str]:
-    named = [paths] if isinstance(paths, str | os.PathLike) else paths
-    return [file.location for path in named for file in find_files(storage.resolve(path), suffixes)]
+def _resolved(paths: Paths) -> list[str]:
+    return list(map(storage.resolve, [paths] if isinstance(paths, str | os.PathLike) else paths))
 
 
 def _read_entries(location: str, entries: list[zips.Entry]) -> Iterator[pa.Table]:
@@ -59,23 +58,22 @@ def _read_entries(location: str, entries: list[zips.Entry]) -> Iterator[pa.Table
 
 def read_zips(paths: Paths) -> "ray.data.Dataset":
     """A row for each file in the archives at a path, folder, glob or URI: `path`, `name` and its checked `bytes`."""
-    archives = locations(paths, (".zip",))
-    return from_calls(
-        [partial(_read_entries, at, run) for at in archives for run in zips.batches(zips.list_entries(at))]
-    )
+    archives = [file.location for path in _resolved(paths) for file in find_files(path, (".zip",))]
+    batches = [(archive, entries) for archive in archives for entries in zips.batches(zips.list_entries(archive))]
+    return from_calls([partial(_read_entries, *batch) for batch in batches])
 
 
 def _read_arrays(location: str, per_file: bool) -> Iterator[pa.Table]:
     arrays = {
         name: member.array[None] if per_file else member.array for name, member in npz.read_members(location).items()
     }
-    rows = {array.shape[:1] for array in arrays.values()}
+    lengths = {array.shape[:1] for array in arrays.values()}
     if "path" in arrays:
         raise InputError(f"{location}: holds an array named `path`, which is the column of the file's location")
-    if len(rows) != 1 or rows == {()}:
+    if len(lengths) != 1 or lengths == {()}:
         shapes = ", ".join(f"`{name}` {array.shape}" for name, array in arrays.items()) or "none"
         raise InputError(f"{location}: its arrays ({shapes}) share no first axis; per_file=True gives a row a file")
-    if count := rows.pop()[0]:
+    if count := lengths.pop()[0]:
         yield BlockAccessor.batch_to_block({"path": [location] * count, **arrays})
 
 
@@ -84,7 +82,8 @@ def read_npz(paths: Paths, *, per_file: bool = False) -> "ray.data.Dataset":
 
     A row is one index along the arrays' first axis, or with `per_file` a whole file.
     """
-    return from_calls([partial(_read_arrays, location, per_file) for location in locations(paths, (".npz",))])
+    files = [file.location for path in _resolved(paths) for file in find_files(path, (".npz",))]
+    return from_calls([partial(_read_arrays, file, per_file) for file in files])
 
 
 TASK_BYTES = 64 << 20
@@ -126,17 +125,11 @@ def read_tfrecords(paths: Paths, *, raw: bool = False) -> "ray.data.Dataset":
     Each feature of an `Example` is a column of lists, and each feature list of a `SequenceExample` a column of lists
     of lists. With `raw`, records of any kind give `path`, `record` and `bytes`. A large plain file is read in parallel.
     """
-    named = [paths] if isinstance(paths, str | os.PathLike) else paths
-    files = [file for path in named for file in find_record_files(storage.resolve(path))]
+    files = [file for path in _resolved(paths) for file in find_record_files(path)]
     large = [file.location for file in files if file.size > 2 * TASK_BYTES]
     found = ray.get([ray.remote(_ranges).remote(location, TASK_BYTES) for location in large]) if large else []
     if problem := next((ranges for ranges in found if isinstance(ranges, InputError)), None):
         raise problem
-    parts = dict(zip(large, found, strict=True))
-    return from_calls(
-        [
-            partial(_read_records, file.location, part, raw)
-            for file in files
-            for part in parts.get(file.location, _WHOLE)
-        ]
-    )
+    ranges = dict(zip(large, found, strict=True))
+    parts = [(file.location, part) for file in files for part in ranges.get(file.location, _WHOLE)]
+    return from_calls([partial(_read_records, *part, raw) for part in parts])

@@ -28,7 +28,7 @@ class Model(schema.Model):
     layers: Annotated[int, Field(ge=1, le=128)] = 4
     """Encoder layers."""
     positions: Annotated[int, Field(ge=2, le=MAX_POSITIONS)] = POSITIONS
-    """The rows of the position table. It grows to cover the longest stored row."""
+    """The size of the position table. It grows to cover the longest stored text."""
     dropout: Fraction = 0.1
     """On attention weights, inside the feed-forward blocks, and on both residual branches."""
 

@@ -13,7 +13,7 @@ from raymill.data.index import Indexer, Part
 from raymill.data.spans import Spans
 from raymill.errors import InputError, blame
 from raymill.formats import tfrecord
-from raymill.formats.tfrecord_index import locate_records
+from raymill.formats.tfrecord import locate_records
 
 _KIND = (".tfrecord",)
 

@@ -1,6 +1,5 @@
 """A made-up teacher, laid out as Vosk's is, and sentences for it: a random encoder whose vectors depend on context."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,7 @@ import torch
 
 from raymill.models.student import export
 from raymill.models.student.model import Shape, Student
-from raymill.prepare.distill.build import Build, Options, label_here
-from raymill.prepare.distill.labelling import Labeller
+from raymill.prepare.distill.command import prepare_distill
 from raymill.sources.teacher_vectors.token_map import TokenMap
 
 _SLOTS = (
@@ -57,9 +55,7 @@ def write_teacher(folder: Path, width: int = 96, batched: bool = True) -> None:
 def write(folder: Path) -> dict[str, Any]:
     write_teacher(folder / "teacher")
     (folder / "corpus.txt").write_text("".join(f"{line}\n" for line in sentences(3000, seed=1)), encoding="utf-8")
-    build = Build(folder / "teacher", folder / "corpus.txt", folder / "shards", Options())
-    sum(label_here(partial(Labeller, build.work, "cpu", 1), build.pending()))
-    build.finish()
+    prepare_distill(folder / "teacher", folder / "corpus.txt", folder / "shards", engine="local", device="cpu")
     return {
         "data": {"path": str(folder / "shards")},
         "model": {"hidden": 64, "heads": 4, "feed_forward": 128, "layers": 2},

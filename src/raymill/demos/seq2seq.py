@@ -16,7 +16,7 @@ LAYOUT = FrameLayout(frames=16, bins=96, features="log_mel")
 
 
 def play(seed: int, seconds: int) -> tuple[np.ndarray, np.ndarray]:
-    """The samples of a random tune with some chords, and its rows of (frame, pitch)."""
+    """The samples of a random tune with some chords, and its pairs of (frame, pitch)."""
     random, time = np.random.default_rng(seed), np.arange(audio.RATE // 2) / audio.RATE
     samples, onsets = random.normal(0, 1e-3, seconds * audio.RATE), []
     frames = np.cumsum(random.integers(10, 22, seconds * 10))

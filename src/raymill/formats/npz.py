@@ -23,7 +23,7 @@ _BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, R
 
 class Member(NamedTuple):
     array: np.ndarray  # read-only, in this machine's byte order
-    offset: int | None  # where exactly these bytes lie in the file, so that a row can be read alone; None if nowhere
+    offset: int | None  # where exactly these bytes lie in the file, so that a part can be read alone; None if nowhere
 
 
 def _parse(stream: IO[bytes], size: int) -> Member:

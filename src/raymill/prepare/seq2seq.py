@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,15 +17,15 @@ from raymill.data.fingerprints import digest, fingerprint
 from raymill.data.index import PARALLEL_FROM_BYTES, map_in_processes
 from raymill.errors import BadRecords, InputError, blame, needs_extra, notify
 from raymill.formats import tfexample, tfrecord
-from raymill.formats.tfrecord import has_record_name
-from raymill.formats.tfrecord_index import locate_records
-from raymill.prepare.progress import follow
+from raymill.formats.tfrecord import locate_records
+from raymill.prepare.framework import Preparation
 from raymill.sources.frames import audio, inventory, midi, notes
 from raymill.sources.frames.layout import DESCRIPTION, SEGMENTS, SOURCE, FrameLayout
 from raymill.sources.frames.segments import DEFAULT_FRAMES
 from raymill.storage import Location
 
 _DRUM_NOTES = "drum_notes"
+_DEFAULT_BINS = {"log_mel": 512, "log_cqt": 264}
 
 
 @dataclass(frozen=True)
@@ -67,30 +67,14 @@ def _finished(shard: str, source: str) -> Outcome | None:
     return None
 
 
-def is_foreign(shard: str) -> bool:
-    """Whether a file begins with a sound record that `prepare` did not write."""
+def _is_foreign(shard: str) -> bool:
+    """Whether a file begins with an undamaged record that `prepare` did not write."""
     with suppress(InputError, StopIteration), closing(tfrecord.read_records(shard)) as records:
         content = next(records)
         with suppress(InputError):
             return DESCRIPTION not in tfexample.decode(content)
         return True
     return False
-
-
-def _write(recording: Recording, layout: FrameLayout, shard: str) -> Outcome:
-    source = digest((fingerprint([recording.sound, recording.score]), layout.as_json()))
-    if outcome := _finished(shard, source):
-        return outcome
-    (onsets, drums), samples = midi.read_onsets(recording.score.location), audio.read_sound(recording.sound.location)
-    last, seconds = onsets[:, 0].max(initial=0) / audio.FRAME_RATE, len(samples) / audio.RATE
-    if last > seconds + notes.TOLERANCE / audio.FRAME_RATE:
-        raise InputError(
-            f"{recording.score.location}: has a note at {last:.2f} s, and {recording.sound.name} has {seconds:.2f} s"
-        )
-    origin: dict[str, tfexample.Value] = {SOURCE: source, _DRUM_NOTES: np.array([drums])}
-    with storage.open_output(shard) as file:
-        tfrecord.write_records(file, examples(recording.name, samples, onsets, layout, **origin))
-    return Outcome(len(locate_records(shard)[1]), drum_notes=drums)
 
 
 def write_shard(recording: Recording, layout: FrameLayout, shard: str) -> Outcome:
@@ -101,7 +85,20 @@ def write_shard(recording: Recording, layout: FrameLayout, shard: str) -> Outcom
         return Outcome(problem=str(error))
 
 
-_DEFAULT_BINS = {"log_mel": 512, "log_cqt": 264}
+def _write(recording: Recording, layout: FrameLayout, shard: str) -> Outcome:
+    source = digest((fingerprint([recording.sound, recording.score]), layout.as_json()))
+    if outcome := _finished(shard, source):
+        return outcome
+    (onsets, drums), samples = midi.read_onsets(recording.score.location), audio.read_sound(recording.sound.location)
+    last, seconds = onsets[:, 0].max(initial=0) / notes.FRAME_RATE, len(samples) / audio.RATE
+    if last > seconds + notes.TOLERANCE / notes.FRAME_RATE:
+        raise InputError(
+            f"{recording.score.location}: has a note at {last:.2f} s, and {recording.sound.name} has {seconds:.2f} s"
+        )
+    origin: dict[str, tfexample.Value] = {SOURCE: source, _DRUM_NOTES: np.array([drums])}
+    with storage.open_output(shard) as file:
+        tfrecord.write_records(file, examples(recording.name, samples, onsets, layout, **origin))
+    return Outcome(len(locate_records(shard)[1]), drum_notes=drums)
 
 
 def _stem(name: str) -> str:
@@ -138,7 +135,7 @@ def _by_name(files: Sequence[DataFile]) -> dict[str, DataFile]:
 
 
 def _pairs(sounds_at: str, scores_at: str | None) -> tuple[list[Recording], list[str]]:
-    """And what is wrong with the files that have no partner."""
+    """The recordings, and a message for each file that has no partner."""
     found = _find("--audio", sounds_at, audio.SUFFIXES)
     sounds = _by_name(found)
     if scores_at or storage.is_folder(sounds_at):
@@ -151,12 +148,6 @@ def _pairs(sounds_at: str, scores_at: str | None) -> tuple[list[Recording], list
     return [Recording(sound.name.rpartition(".")[0], sound, scores[name]) for name, sound in paired.items()], lonely
 
 
-def _refusal(problems: list[str]) -> InputError:
-    for problem in problems[1:]:
-        notify(f"bad: {problem}")
-    return InputError(f"{BadRecords(problems)}; --skip-bad leaves such files out")
-
-
 def _layout(features: str, frames: int, bins: int | None) -> FrameLayout:
     if features not in _DEFAULT_BINS:
         raise InputError(f"--features: choose {' or '.join(_DEFAULT_BINS)}, not {features!r}")
@@ -166,6 +157,60 @@ def _layout(features: str, frames: int, bins: int | None) -> FrameLayout:
     with blame("--bins"):
         audio.check_layout(layout)
     return layout
+
+
+class _Seq2Seq(Preparation):
+    unit = "recordings"
+
+    def __init__(
+        self, recordings: list[Recording], problems: list[str], layout: FrameLayout, output: str, skip_bad: bool
+    ) -> None:
+        self.recordings, self.problems, self.layout, self.skip_bad = recordings, problems, layout, skip_bad
+        self._refuse_problems(usable=len(recordings))
+        self.output, self.total = output, len(recordings)
+        self.shards = [storage.join(output, f"{recording.name}.tfrecord") for recording in recordings]
+        self.outcomes: list[Outcome] = []
+
+    def _refuse_problems(self, usable: int) -> None:
+        if self.problems and not (self.skip_bad and usable):
+            for problem in self.problems[1:]:
+                notify(f"bad: {problem}")
+            raise InputError(f"{BadRecords(self.problems)}; --skip-bad leaves such files out")
+
+    def check_output(self) -> None:
+        if storage.is_file(self.output):
+            raise InputError(f"--output: {self.output} is a file")
+        existing = data_files.list_files(self.output) if storage.exists(self.output) else []
+        self.present = {file.location for file in existing if tfrecord.has_record_name(file.name)}
+        if stray := min(self.present - set(self.shards), default=None):
+            raise InputError(f"--output: {stray} is from none of these recordings, and would be trained on with them")
+        if foreign := next(filter(_is_foreign, sorted(self.present)), None):
+            raise InputError(f"--output: {foreign} is in the way, and raymill did not write it; choose another folder")
+
+    def begin(self) -> int:
+        inventory.write_lists(self.output, self.shards, finished=False)
+        return 0  # whether a shard is up to date shows only in reading it, which `write_shard` does in parallel
+
+    def make_shards(self) -> Generator[int]:
+        pairs = zip(self.recordings, self.shards, strict=True)
+        calls = [partial(write_shard, recording, self.layout, shard) for recording, shard in pairs]
+        parallel = len(calls) > 1 and sum(item.sound.size for item in self.recordings) >= PARALLEL_FROM_BYTES
+        for outcome in map_in_processes(calls) if parallel else (call() for call in calls):
+            self.outcomes.append(outcome)
+            yield 1
+
+    def finish(self) -> dict[str, int]:
+        self.problems += [outcome.problem for outcome in self.outcomes if outcome.problem]
+        made = [shard for shard, outcome in zip(self.shards, self.outcomes, strict=True) if not outcome.problem]
+        self._refuse_problems(usable=len(made))
+        if stale := self.present - set(made):
+            raise InputError(f"--output: {min(stale)} was made from files that are bad now; mend them, or remove it")
+        for problem in self.problems:
+            notify(f"left out: {problem}")
+        inventory.write_lists(self.output, made, finished=True)
+        counted = ("segments", "reused", "drum_notes")
+        totals = {name: sum(getattr(outcome, name) for outcome in self.outcomes) for name in counted}
+        return {"recordings": len(made), **totals} | ({"left_out": len(self.problems)} if self.problems else {})
 
 
 def prepare_seq2seq(
@@ -182,34 +227,6 @@ def prepare_seq2seq(
     with needs_extra("audio"):
         import mido  # noqa: F401
         import soundfile  # noqa: F401
-    layout, folder = _layout(features, frames, bins), storage.resolve(output)
+    layout = _layout(features, frames, bins)
     recordings, problems = _pairs(storage.resolve(audio), None if midi is None else storage.resolve(midi))
-    if problems and not (skip_bad and recordings):
-        raise _refusal(problems)
-    targets = [storage.join(folder, f"{recording.name}.tfrecord") for recording in recordings]
-    if storage.exists(folder) and not storage.is_folder(folder):
-        raise InputError(f"--output: {folder} is a file")
-    existing = data_files.list_files(folder) if storage.exists(folder) else []
-    present = {file.location for file in existing if has_record_name(file.name)}
-    if strays := present - set(targets):
-        raise InputError(f"--output: {min(strays)} is from none of these recordings, and would be trained on with them")
-    if foreign := next(filter(is_foreign, sorted(present)), None):
-        raise InputError(f"--output: {foreign} is in the way, and raymill did not write it; choose another folder")
-    inventory.write_lists(folder, targets, finished=False)
-    calls = [partial(write_shard, item, layout, target) for item, target in zip(recordings, targets, strict=True)]
-    parallel = len(calls) > 1 and sum(recording.sound.size for recording in recordings) >= PARALLEL_FROM_BYTES
-    results = map_in_processes(calls) if parallel else (call() for call in calls)
-    outcomes = list(follow(results, lambda _: 1, 0, len(calls), "recordings"))
-    problems += [outcome.problem for outcome in outcomes if outcome.problem]
-    made = [target for target, outcome in zip(targets, outcomes, strict=True) if not outcome.problem]
-    if problems and not (skip_bad and made):
-        raise _refusal(problems)
-    if stale := present - set(made):
-        raise InputError(f"--output: {min(stale)} was made from files that are bad now; mend them, or remove it")
-    for problem in problems:
-        notify(f"left out: {problem}")
-    inventory.write_lists(folder, made, finished=True)
-    totals = {
-        name: sum(getattr(outcome, name) for outcome in outcomes) for name in ("segments", "reused", "drum_notes")
-    }
-    return {"recordings": len(made), **totals} | ({"left_out": len(problems)} if problems else {})
+    return _Seq2Seq(recordings, problems, layout, storage.resolve(output), skip_bad).run()

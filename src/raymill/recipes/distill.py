@@ -106,7 +106,7 @@ class Distill(Recipe[Config, Student]):
 
     @override
     def score(self, model: Student, examples: list[Text]) -> Scores:
-        sums = [model(Batch(collate([text]), model.rows.device)) for text in examples]
+        sums = [model(Batch(collate([text]), model.read_as.device)) for text in examples]
         texts = [model.token_map.spell(text.ids) for text in examples]
         cosines = [round(float(own["cosine"] / own["count"]), 4) for own in sums]
         return Scores({}, [{"text": text, "cosine": cosine} for text, cosine in zip(texts, cosines, strict=True)])

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -91,7 +90,9 @@ class _Entries:
 
 
 @dataclass
-class _Row:
+class _Listed:
+    """A record of a table, with the zip entry that it names."""
+
     piece: tables.Slice
     number: int
     found: _Found
@@ -100,7 +101,7 @@ class _Row:
     codes: int = 0
 
 
-def _rows(group: Group, entries: _Entries, settings: SpeechSettings, problems: list[str]) -> Iterator[_Row]:
+def _listed(group: Group, entries: _Entries, settings: SpeechSettings, problems: list[str]) -> Iterator[_Listed]:
     columns = settings.path_column, settings.transcript_column
     for piece in (piece for table in group.tables for piece in tables.slices(table.location, table.size)):
         for number, record in piece.records(columns):
@@ -109,30 +110,30 @@ def _rows(group: Group, entries: _Entries, settings: SpeechSettings, problems: l
                     raise record
                 path, transcript = (tables.text_field(record, column) for column in columns)
                 refuse_beyond(settings.context, transcript, settings.assets)
-                yield _Row(piece, number, entries.find(path), path.replace("\\", "/"), transcript)
+                yield _Listed(piece, number, entries.find(path), path.replace("\\", "/"), transcript)
             except InputError as error:
                 problems.append(f"{piece.where(number)}: {error}")
 
 
-def _without_rivals(rows: list[_Row], entries: _Entries, problems: list[str]) -> Iterator[_Row]:
-    """A row whose own entry is missing must not take another's by its stem, nor a copy of a table repeat the rows."""
-    owners: dict[_Found, _Row] = {}
-    for row in sorted(rows, key=lambda row: not f"/{row.path}".endswith(f"/{row.found[1].name}")):
-        owners.setdefault(row.found, row)
-    for row in rows:
-        owner = owners[row.found]
-        if (owner.path, owner.piece.location) == (row.path, row.piece.location):
-            yield row
+def _without_rivals(items: list[_Listed], entries: _Entries, problems: list[str]) -> Iterator[_Listed]:
+    """Each zip entry has one owner: a record whose own entry is missing, or a copy of a table, must not share it."""
+    owners: dict[_Found, _Listed] = {}
+    for item in sorted(items, key=lambda item: not f"/{item.path}".endswith(f"/{item.found[1].name}")):
+        owners.setdefault(item.found, item)
+    for item in items:
+        owner = owners[item.found]
+        if (owner.path, owner.piece.location) == (item.path, item.piece.location):
+            yield item
         else:
-            taken = f"{entries.where(row.found)}, which belongs to {owner.piece.where(owner.number)}"
-            problems.append(f"{row.piece.where(row.number)}: {row.path} matches only {taken}")
+            taken = f"{entries.where(item.found)}, which belongs to {owner.piece.where(owner.number)}"
+            problems.append(f"{item.piece.where(item.number)}: {item.path} matches only {taken}")
 
 
-def _count_codes(group: Group, entries: _Entries, rows: list[_Row], vocab: int, problems: list[str]) -> None:
+def _count_codes(group: Group, entries: _Entries, items: list[_Listed], vocab: int, problems: list[str]) -> None:
     """Decodes each entry that is used, in the order stored."""
-    users: list[dict[zips.Entry, list[_Row]]] = [defaultdict(list) for _ in group.archives]
-    for row in rows:
-        users[row.found[0]][row.found[1]].append(row)
+    users: list[dict[zips.Entry, list[_Listed]]] = [defaultdict(list) for _ in group.archives]
+    for item in items:
+        users[item.found[0]][item.found[1]].append(item)
     for number, (archive, used) in enumerate(zip(group.archives, users, strict=True)):
         for run in zips.batches(sorted(used, key=lambda entry: entry.offset)):
             for entry, raw in zip(run, zips.read_raw(archive.location, run), strict=True):
@@ -141,24 +142,24 @@ def _count_codes(group: Group, entries: _Entries, rows: list[_Row], vocab: int, 
                 except InputError as error:
                     problems.append(f"{entries.where((number, entry))}: {error}")
                     continue
-                for row in used[entry]:
-                    row.codes = codes
+                for item in used[entry]:
+                    item.codes = codes
 
 
 def _scan(group: Group, settings: SpeechSettings, target: str) -> Part:
     problems: list[str] = []
     entries, encoder = _Entries(group.archives), load_encoder(settings.assets)
-    rows = list(_without_rivals(list(_rows(group, entries, settings, problems)), entries, problems))
-    _count_codes(group, entries, rows, settings.format.vocab, problems)
-    rows = [row for row in rows if row.codes]
+    items = list(_without_rivals(list(_listed(group, entries, settings, problems)), entries, problems))
+    _count_codes(group, entries, items, settings.format.vocab, problems)
+    items = [item for item in items if item.codes]
     records: list[tuple[int, ...]] = []
     labels: list[int] = []
-    for row, ids in zip(rows, encoder.literal_ids([row.transcript for row in rows]), strict=True):
-        length = settings.format.length(row.codes) + len(ids) + 1
+    for item, ids in zip(items, encoder.literal_ids([item.transcript for item in items]), strict=True):
+        length = settings.format.length(item.codes) + len(ids) + 1
         if settings.context and length > settings.context:
-            problems.append(f"{row.piece.where(row.number)}: {too_long(length, settings.context)}")
+            problems.append(f"{item.piece.where(item.number)}: {too_long(length, settings.context)}")
             continue
-        records.append((row.found[0], *row.found[1][1:], len(labels), len(ids) + 1, length))
+        records.append((item.found[0], *item.found[1][1:], len(labels), len(ids) + 1, length))
         labels += [*ids, encoder.eos]
     storage.write_bytes(target, np.array(labels, np.int32).tobytes())
     return Part(dict(zip(_COLUMNS, np.array(records, np.int64).reshape(-1, len(_COLUMNS)).T, strict=True)), problems)
@@ -171,11 +172,8 @@ def index_speech(indexer: Indexer, chosen: Sequence[Group], settings: SpeechSett
                 raise InputError(f"its codes are missing: there is no {group.locale}-{group.split}*.zip")
             if not group.tables:
                 raise InputError(f"its transcripts are missing: there is no {group.locale}-{group.split}.parquet")
-
-    def tasks() -> list[Any]:
-        return [partial(_scan, group, settings) for group in chosen]
-
-    index = indexer.scan([file for group in chosen for file in (*group.tables, *group.archives)], settings, tasks)
+    files = [file for group in chosen for file in (*group.tables, *group.archives)]
+    index = indexer.scan(files, settings, lambda: [partial(_scan, group, settings) for group in chosen])
     counts = np.array([len(group.archives) for group in chosen])
     archives = [archive.location for group in chosen for archive in group.archives]
     archive = (np.cumsum(counts) - counts)[index["part"]] + index["archive"]

@@ -1,6 +1,7 @@
-"""The fp32 and int8 ONNX files, each checked against torch."""
+"""The student as fp32 and int8 ONNX files that take the teacher's ids, each checked against torch."""
 
 import copy
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,13 @@ from raymill.sources.teacher_vectors.token_map import UNK
 
 with needs_extra("onnx"):
     import onnx
+    from onnx import TensorProto, helper, numpy_helper
     from onnxruntime import quantization
     from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 
-    from raymill.models.student import graph
-
+OPSET, OUTPUT = 18, "logits"
+_IR_VERSION = 8  # the oldest that has this opset, so that old runtimes open the file
+_MASKED = -1e9  # added to the attention scores of padding
 FP32, INT8 = "bert.student.fp32.onnx", "bert.student.int8.onnx"
 # A file is one protobuf message.
 MAX_PARAMETERS = 500_000_000
@@ -28,8 +31,94 @@ MAX_PARAMETERS = 500_000_000
 _TOLERANCES = {FP32: 1e-3, INT8: 0.3}
 
 
+class _Graph:
+    """The student as ONNX nodes. `torch.onnx.export` takes over five seconds, and each run and trial saves twice."""
+
+    def __init__(self, model: Student) -> None:
+        self.shape, self.eps = model.shape, model.norm.eps
+        self.weights = {name: weight.numpy() for name, weight in model.weights().items()}
+        # Embeddings that were never trained are left out, so that the model refuses inputs that would need them.
+        self.weights["position_embedding.weight"] = self.weights["position_embedding.weight"][: self.shape.accepted]
+        self.weights["type_embedding.weight"] = self.weights["type_embedding.weight"][:1]
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[TensorProto] = []
+
+    def name(self, value: Any) -> str:
+        """A value's name. Anything but a name becomes a constant: floats as float32, integers as int64."""
+        if isinstance(value, str):
+            return value
+        array = np.asarray(value)
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def op(self, kind: str, *inputs: Any, output: str | None = None, **attributes: Any) -> str:
+        name = f"{kind}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, list(map(self.name, inputs)), [output or name], name, **attributes))
+        return output or name
+
+    def linear(self, states: str, prefix: str, outputs: slice = slice(None)) -> str:
+        product = self.op("MatMul", states, self.weights[f"{prefix}weight"][outputs].T)
+        return self.op("Add", product, self.weights[f"{prefix}bias"][outputs])
+
+    def norm(self, states: str, prefix: str) -> str:
+        scale, bias = self.weights[f"{prefix}weight"], self.weights[f"{prefix}bias"]
+        return self.op("LayerNormalization", states, scale, bias, epsilon=self.eps)
+
+    def attention(self, states: str, bias: str, prefix: str) -> str:
+        hidden, heads = self.shape.hidden, self.shape.heads
+
+        def by_head(part: int, order: list[int]) -> str:
+            projected = self.linear(states, f"{prefix}in_proj_", slice(part * hidden, (part + 1) * hidden))
+            return self.op("Transpose", self.op("Reshape", projected, [0, 0, heads, hidden // heads]), perm=order)
+
+        query, key, value = by_head(0, [0, 2, 1, 3]), by_head(1, [0, 2, 3, 1]), by_head(2, [0, 2, 1, 3])
+        scores = self.op("Mul", self.op("MatMul", query, key), (hidden // heads) ** -0.5)
+        mixed = self.op("MatMul", self.op("Softmax", self.op("Add", scores, bias)), value)
+        joined = self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, hidden])
+        return self.linear(joined, f"{prefix}out_proj.")
+
+    def layer(self, states: str, bias: str, prefix: str) -> str:
+        attended = self.attention(self.norm(states, f"{prefix}norm1."), bias, f"{prefix}self_attn.")
+        states = self.op("Add", states, attended)
+        inner = self.linear(self.norm(states, f"{prefix}norm2."), f"{prefix}linear1.")
+        # Opset 18 has no Gelu. onnxruntime fuses this spelling of it.
+        gate = self.op("Add", self.op("Erf", self.op("Div", inner, math.sqrt(2))), 1.0)
+        return self.op(
+            "Add", states, self.linear(self.op("Mul", self.op("Mul", inner, gate), 0.5), f"{prefix}linear2.")
+        )
+
+    def embed(self, token_map: np.ndarray) -> str:
+        ids, _, types = runtime.INPUTS
+        length = self.op("Gather", self.op("Shape", ids), 1)
+        # Gather, unlike Slice, names the cause when a text is longer than the table.
+        keys = {"token": self.op("Gather", token_map, ids), "position": self.op("Range", 0, length, 1), "type": types}
+        token, position, kind = (self.op("Gather", self.weights[f"{n}_embedding.weight"], at) for n, at in keys.items())
+        return self.op("Add", token, self.op("Add", kind, position))
+
+
+def build_graph(model: Student, batched: bool) -> onnx.ModelProto:
+    graph, shape = _Graph(model), model.shape
+    padding = graph.op("Sub", 1.0, graph.op("Cast", runtime.INPUTS[1], to=TensorProto.FLOAT))
+    bias = graph.op("Unsqueeze", graph.op("Mul", padding, _MASKED), [1, 2])
+    states = graph.embed(model.token_map.ids)
+    for number in range(shape.layers):
+        states = graph.layer(states, bias, f"encoder.layers.{number}.")
+    vectors = graph.linear(graph.norm(states, "norm."), "projection.")
+    graph.op(*(("Identity", vectors) if batched else ("Squeeze", vectors, [0])), output=OUTPUT)
+    given: list[str | int] = ["batch" if batched else 1, "sequence"]
+    inputs = [helper.make_tensor_value_info(name, TensorProto.INT64, given) for name in runtime.INPUTS]
+    output = helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, [*given[not batched :], shape.width])
+    return helper.make_model(
+        helper.make_graph(graph.nodes, "student", inputs, [output], graph.constants),
+        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        producer_name="raymill",
+    )
+
+
 def write_graphs(model: Student, folder: Path, batched: bool) -> None:
-    proto = graph.build(model, batched)
+    proto = build_graph(model, batched)
     onnx.save(proto, folder / FP32)
     add_pre_process_metadata(proto)  # the graph needs none
     # With all eight bits, the products overflow on x86 cores that lack VNNI.
@@ -51,7 +140,7 @@ def _probes(model: Student) -> list[tuple[np.ndarray, np.ndarray]]:
 
 def write(model: Student, folder: Path, batched: bool) -> dict[str, Any]:
     """Returns each file's size, and its error relative to torch's vectors."""
-    model = model if model.rows.is_cpu else copy.deepcopy(model).cpu()
+    model = model if model.projection.weight.is_cpu else copy.deepcopy(model).cpu()
     write_graphs(model, folder, batched)
     probes, facts = _probes(model), dict[str, Any]()
     for kind, name in (("fp32", FP32), ("int8", INT8)):

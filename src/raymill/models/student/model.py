@@ -14,7 +14,7 @@ from raymill.ops.segments import AttentionLayout
 from raymill.sources.teacher_vectors.token_map import UNK, TokenMap
 
 TOKEN_TYPES = 2
-# torch's own 1.0 is so large that a rate of 3e-4 hardly moves the row of a rare token.
+# torch's own 1.0 is so large that a learning rate of 3e-4 hardly moves the embedding of a rare token.
 _EMBEDDING_SCALE = 0.02
 
 
@@ -26,7 +26,7 @@ class Shape:
     heads: int
     feed_forward: int
     layers: int
-    width: int  # the teacher's
+    width: int  # of the teacher's vectors
     longest: int | None = None  # the positions that have been trained, if that is known
 
     @property
@@ -71,7 +71,7 @@ class Layer(nn.Module):
 
 
 class Student(nn.Module):
-    rows: Tensor
+    read_as: Tensor  # for each token, the one whose embedding is used
 
     def __init__(self, shape: Shape, token_map: TokenMap, rate: float = 0.0, cosine_weight: float = 0.0) -> None:
         super().__init__()
@@ -85,15 +85,15 @@ class Student(nn.Module):
         self.encoder = nn.ModuleDict({"layers": nn.ModuleList(self.layers)})
         self.norm = nn.LayerNorm(shape.hidden)
         self.projection = Linear(shape.hidden, shape.width)
-        self.register_buffer("rows", torch.arange(shape.vocab), persistent=False)
+        self.register_buffer("read_as", torch.arange(shape.vocab), persistent=False)
 
     def read_as_unknown(self, tokens: list[int]) -> None:
-        """For tokens that training never shows, whose own rows would stay random."""
-        self.rows[tokens] = UNK
+        """For tokens that training never shows, whose own embeddings would stay random."""
+        self.read_as[tokens] = UNK
 
     def weights(self) -> dict[str, Tensor]:
-        """On the CPU, with each token's row as the forward pass reads it."""
-        state = self.state_dict() | {"token_embedding.weight": self.token_embedding.weight[self.rows]}
+        """On the CPU, with each token's embedding as the forward pass reads it."""
+        state = self.state_dict() | {"token_embedding.weight": self.token_embedding.weight[self.read_as]}
         return {name: weight.detach().cpu().contiguous() for name, weight in state.items()}
 
     def vectors(self, batch: Batch) -> Tensor:
@@ -101,7 +101,7 @@ class Student(nn.Module):
         if not batch.static_shapes and segments.longest > self.shape.positions:
             raise InputError(f"a row has {segments.longest:,} tokens, and the student takes {self.shape.positions:,}")
         places = self.position_embedding(batch["positions"]) + self.type_embedding.weight[0]
-        states = self.token_embedding(self.rows[batch["ids"]]) + places
+        states = self.token_embedding(self.read_as[batch["ids"]]) + places
         for layer in self.layers:
             states = layer(states, segments)
         return self.projection(self.norm(states)).float()
@@ -109,7 +109,7 @@ class Student(nn.Module):
     def forward(self, batch: Batch) -> Sums:
         vectors = self.vectors(batch)
         count = batch["real"].sum() if batch.static_shapes else len(vectors)
-        # A filler's vector and target are then both zero, which has a known loss and no gradient.
+        # A padding token's vector and target are then both zero, which has a known loss and no gradient.
         vectors = vectors * batch["real"][:, None] if batch.static_shapes else vectors
         loss, error, cosine = VectorLoss.apply(vectors, batch["targets"].float(), self.cosine_weight)
         loss = loss - self.cosine_weight * (len(vectors) - count)

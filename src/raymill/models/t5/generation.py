@@ -27,17 +27,13 @@ def _in_groups(model: Transcriber, segments: Iterator[np.ndarray], settings: Gen
 def sound_settings(known: audio.Spectrogram | None, layout: FrameLayout, keys: Generate) -> audio.Spectrogram | None:
     """How to compute the model's frames from sound: as the keys say, or else as is known."""
     fft = keys.n_fft or (audio.FFT if layout.features == "log_cqt" else None)
-    return (
-        audio.Spectrogram(keys.sample_rate, keys.hop_length, fft)
-        if keys.sample_rate and keys.hop_length and fft
-        else known
-    )
+    if keys.sample_rate and keys.hop_length and fft:
+        return audio.Spectrogram(keys.sample_rate, keys.hop_length, fft)
+    return known
 
 
-def transcribe_sound(
-    model: Transcriber, samples: np.ndarray, settings: Generate, sound: audio.Spectrogram = audio.PREPARED
-) -> np.ndarray:
-    """Rows of (frame, pitch)."""
+def _onsets(model: Transcriber, samples: np.ndarray, settings: Generate, sound: audio.Spectrogram) -> np.ndarray:
+    """Pairs of (frame, pitch)."""
     frames, segments = model.layout.frames, chain.from_iterable(audio.segments(samples, model.layout, settings=sound))
     found = enumerate(_in_groups(model, segments, settings))
     return np.concatenate([np.add(notes.from_tokens(tokens, frames), (number * frames, 0)) for number, tokens in found])
@@ -48,7 +44,7 @@ def _targets(files: Sequence[DataFile], output: str | None) -> list[str]:
         if len(files) > 1:
             raise InputError(f"--output: for {len(files)} recordings, name a folder")
         return [output]
-    if output and storage.exists(output) and not storage.is_folder(output):
+    if output and storage.is_file(output):
         raise InputError(f"--output: {output} is neither a folder nor a MIDI file")
     targets = [storage.join(output or storage.resolve("."), f"{file.name.rpartition('.')[0]}.mid") for file in files]
     for target, count in Counter(targets).items():
@@ -76,10 +72,9 @@ def to_midi_files(model: Transcriber, inputs: Sequence[str], output: str | None,
         )
     files = [file for path in inputs for file in find_files(storage.resolve(path), audio.SUFFIXES)]
     for file, target in zip(files, _targets(files, output), strict=True):
-        onsets = transcribe_sound(model, audio.read_sound(file.location, sound.sample_rate, notify), settings, sound)
-        storage.write_bytes(
-            target, midi.to_midi(onsets, settings.note_seconds, settings.velocity, sound.sample_rate / sound.hop)
-        )
+        onsets = _onsets(model, audio.read_sound(file.location, sound.sample_rate, notify), settings, sound)
+        frame_rate = sound.sample_rate / sound.hop
+        storage.write_bytes(target, midi.to_midi(onsets, settings.note_seconds, settings.velocity, frame_rate))
         yield f"{target}: {len(onsets):,} notes"
 
 

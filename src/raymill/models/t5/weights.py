@@ -13,8 +13,7 @@ from torch import Tensor
 from raymill import storage
 from raymill.config.seq2seq import Config, Model
 from raymill.errors import InputError, blame
-from raymill.models.t5 import layers as t5
-from raymill.models.t5.model import Frontend, Transcriber
+from raymill.models.t5.model import EPSILON, MAX_DISTANCE, Frontend, Transcriber
 from raymill.sources.frames import audio
 from raymill.sources.frames.layout import FLOOR, FrameLayout, read_layout
 from raymill.sources.frames.notes import EOS
@@ -75,9 +74,9 @@ def _t5_config(shape: Model, layout: FrameLayout) -> dict[str, Any]:
         "num_layers": shape.layers,
         "num_heads": shape.heads,
         "relative_attention_num_buckets": shape.relative_buckets,
-        "relative_attention_max_distance": t5.MAX_DISTANCE,
+        "relative_attention_max_distance": MAX_DISTANCE,
         "dropout_rate": shape.dropout,
-        "layer_norm_epsilon": t5.EPSILON,
+        "layer_norm_epsilon": EPSILON,
         "feed_forward_proj": "relu",
     }
 

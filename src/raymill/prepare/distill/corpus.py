@@ -1,4 +1,4 @@
-"""From a file with a text on each line to rows of the teacher's ids."""
+"""From a file with a text on each line to the teacher's token ids."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -19,9 +19,9 @@ _SCHEMA = pa.schema({"text": pa.large_string(), "ids": pa.large_list(pa.int32())
 
 
 @dataclass(frozen=True)
-class Rows:
+class TokenizedCorpus:
     table: pa.Table  # `text`, and `ids` from [CLS] to [SEP]
-    split_texts: int
+    split_texts: int  # lines that were too long, and became several texts
     empty_texts: int  # lines of which the normalisation leaves no token
 
 
@@ -57,19 +57,21 @@ def _pieces(text: str, tokenizer: tokenizers.Tokenizer, room: int) -> Iterator[t
         yield text[places[number] : places[number + 1]].strip(), ids[start:stop]
 
 
-def read(location: str, wordpiece: WordPiece, max_tokens: int) -> Rows:
+def read_corpus(location: str, wordpiece: WordPiece, max_tokens: int) -> TokenizedCorpus:
     tokenizer, room, (*_, first, last) = wordpiece.tokenizer(), max_tokens - 2, wordpiece.special
     lines, tables, split_texts, empty_texts = _lines(location), [], 0, 0
     for texts in batched(lines, _LINES_AT_ONCE):
-        rows: list[tuple[str, list[int]]] = []
+        found: list[tuple[str, list[int]]] = []
         for text, encoding in zip(texts, tokenizer.encode_batch_fast(texts), strict=True):
             if len(encoding) > room:
-                rows += _pieces(text, tokenizer, room)
+                found += _pieces(text, tokenizer, room)
             elif len(encoding):
-                rows.append((text, encoding.ids))
+                found.append((text, encoding.ids))
             split_texts += len(encoding) > room
             empty_texts += not len(encoding)
-        tables.append(pa.table([[text for text, _ in rows], [[first, *ids, last] for _, ids in rows]], schema=_SCHEMA))
+        tables.append(
+            pa.table([[text for text, _ in found], [[first, *ids, last] for _, ids in found]], schema=_SCHEMA)
+        )
     if not any(map(len, tables)):
         raise InputError(f"{location} holds no text")
-    return Rows(pa.concat_tables(tables), split_texts, empty_texts)
+    return TokenizedCorpus(pa.concat_tables(tables), split_texts, empty_texts)

@@ -34,7 +34,7 @@ class TransformersTeacher(Teacher):
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = Linear
-        self._model, self.width = model.to(self._device).eval(), config.hidden_size
+        self._model = model.to(self._device).eval()
 
     @torch.inference_mode()
     def vectors(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -1,8 +1,7 @@
-"""Runs the teacher over rows of ids, in batches of similar length, and writes their shards."""
+"""Runs the teacher over texts, in batches of similar length, and writes their shards."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -14,7 +13,7 @@ from raymill.prepare.distill.teacher import OnnxTeacher, Teacher, TeacherFiles, 
 from raymill.sources.teacher_vectors.dataset import STARTED
 from raymill.sources.teacher_vectors.shards import MASK, TARGETS, TEACHER_IDS, is_finite
 
-# The padded tokens that one more call of the teacher is worth, on CPU and on GPU.
+# One more call of the teacher takes as long as this many tokens of padding: on a CPU (False) and on a GPU (True).
 _CALL_COST = {False: 8, True: 2048}
 
 
@@ -23,38 +22,28 @@ def shard_name(number: int) -> str:
 
 
 def like_lengths(lengths: np.ndarray, most: int, call_cost: int) -> Iterator[list[int]]:
-    """Batches of at most `most` rows and `call_cost` padded tokens, longest first."""
+    """Batches of at most `most` texts and `call_cost` padded tokens, longest first."""
     batch: list[int] = []
     padding = 0
-    for row in np.argsort(-lengths, kind="stable").tolist():
-        padding += lengths[batch[0]] - lengths[row] if batch else 0
+    for text in np.argsort(-lengths, kind="stable").tolist():
+        padding += lengths[batch[0]] - lengths[text] if batch else 0
         if len(batch) == most or padding > call_cost:
             yield batch
             batch, padding = [], 0
-        batch.append(row)
+        batch.append(text)
     yield batch
 
 
-def _padded(rows: list[np.ndarray], dtype: type | str) -> np.ndarray:
-    padded = np.zeros((len(rows), max(map(len, rows)), *rows[0].shape[1:]), dtype)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
+def _padded(texts: list[np.ndarray], dtype: type | str) -> np.ndarray:
+    padded = np.zeros((len(texts), max(map(len, texts)), *texts[0].shape[1:]), dtype)
+    for target, text in zip(padded, texts, strict=True):
+        target[: len(text)] = text
     return padded
 
 
-def _inputs(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    ids = _padded(rows, np.int64)
-    return ids, (np.arange(ids.shape[1]) < np.array([[len(row)] for row in rows])).astype(np.int64)
-
-
-@dataclass(frozen=True)
-class Labelling:
-    """What a process needs to make shards."""
-
-    source: TeacherFiles
-    output: str
-    dtype: str
-    batch_size: int
+def _inputs(texts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    ids = _padded(texts, np.int64)
+    return ids, (np.arange(ids.shape[1]) < np.array([[len(text)] for text in texts])).astype(np.int64)
 
 
 def _open_teacher(source: TeacherFiles, device: str, threads: int) -> Teacher:
@@ -71,48 +60,45 @@ def _open_teacher(source: TeacherFiles, device: str, threads: int) -> Teacher:
 class Labeller:
     """Takes tables of `sample`, `shard` and `ids`. Several threads may call it."""
 
-    def __init__(self, work: Labelling, device: str, threads: int) -> None:
-        if not storage.exists(storage.join(work.output, STARTED)):
-            raise InputError(f"--output: a worker cannot see {work.output}; choose a shared folder or a URI")
-        self._work, self._teacher = work, _open_teacher(work.source, device, threads)
-        self._lanes = ThreadPoolExecutor(self._teacher.lanes, "raymill-teacher")
+    def __init__(
+        self, source: TeacherFiles, output: str, dtype: str, batch_size: int, device: str, threads: int
+    ) -> None:
+        if not storage.exists(storage.join(output, STARTED)):
+            raise InputError(f"--output: a worker cannot see {output}; choose a shared folder or a URI")
+        self._output, self._dtype, self._teacher = output, dtype, _open_teacher(source, device, threads)
+        self._batch_size = batch_size if self._teacher.batched else 1
+        self._threads = ThreadPoolExecutor(self._teacher.threads, "raymill-teacher")
 
     def close(self) -> None:
-        self._lanes.shutdown(cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)
 
-    def _label(self, rows: list[np.ndarray], samples: np.ndarray, batch: list[int]) -> np.ndarray:
-        ids, mask = _inputs([rows[row] for row in batch])
+    def _label(self, texts: list[np.ndarray], samples: np.ndarray, batch: list[int]) -> np.ndarray:
+        ids, mask = _inputs([texts[text] for text in batch])
         name, size = self._teacher.name, f"{ids.shape[0]} (--batch-size) by {ids.shape[1]} (--max-tokens)"
         with failing(name, f"fails on a batch of {size} tokens"), np.errstate(over="ignore"):
             vectors = self._teacher.vectors(ids, mask)
-            stored = vectors.astype(self._work.dtype)
-        for slot, row in enumerate(batch):
-            if not is_finite(stored[slot, : len(rows[row])]):
-                fits = is_finite(vectors[slot, : len(rows[row])])
+            stored = vectors.astype(self._dtype)
+        for slot, text in enumerate(batch):
+            if not is_finite(stored[slot, : len(texts[text])]):
+                fits = is_finite(vectors[slot, : len(texts[text])])
                 problem = "values too large for float16; use --teacher-dtype float32" if fits else "NaN or infinity"
-                raise InputError(f"--teacher: for sample {samples[row]}, {name} returns {problem}")
+                raise InputError(f"--teacher: for sample {samples[text]}, {name} returns {problem}")
         return stored
 
     def __call__(self, table: pa.Table) -> int:
-        rows, shards = list(table["ids"].to_numpy()), table["shard"].to_numpy()
-        lengths, teacher = np.array([len(row) for row in rows]), self._teacher
-        batches = list(
-            like_lengths(lengths, self._work.batch_size if teacher.batched else 1, _CALL_COST[teacher.on_gpu])
-        )
-        results = self._lanes.map(partial(self._label, rows, table["sample"].to_numpy()), batches)
+        texts, shards = list(table["ids"].to_numpy()), table["shard"].to_numpy()
+        lengths = np.array([len(text) for text in texts])
+        batches = list(like_lengths(lengths, self._batch_size, _CALL_COST[self._teacher.on_gpu]))
+        results = self._threads.map(partial(self._label, texts, table["sample"].to_numpy()), batches)
         vectors = {
-            row: found[: lengths[row]]
+            text: found[: lengths[text]]
             for batch, result in zip(batches, results, strict=True)
-            for row, found in zip(batch, result, strict=True)
+            for text, found in zip(batch, result, strict=True)
         }
         for shard in np.unique(shards).tolist():
             members = np.flatnonzero(shards == shard).tolist()
-            ids, mask = _inputs([rows[row] for row in members])
-            arrays = {
-                TEACHER_IDS: ids,
-                MASK: mask,
-                TARGETS: _padded([vectors[row] for row in members], self._work.dtype),
-            }
-            with storage.open_output(storage.join(self._work.output, shard_name(shard))) as file:
+            ids, mask = _inputs([texts[text] for text in members])
+            arrays = {TEACHER_IDS: ids, MASK: mask, TARGETS: _padded([vectors[text] for text in members], self._dtype)}
+            with storage.open_output(storage.join(self._output, shard_name(shard))) as file:
                 np.savez(file, allow_pickle=False, **arrays)
-        return len(rows)
+        return len(texts)

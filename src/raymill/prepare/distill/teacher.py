@@ -2,12 +2,11 @@
 
 import glob
 import os
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,22 +36,9 @@ def failing(name: object, what: str) -> Iterator[None]:
         raise InputError(f"--teacher: {name} {what}: {' '.join(str(error).split()):.400}") from error
 
 
-@cache
-def _downloads() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="raymill-")
-
-
-@cache
-def _downloaded(location: str) -> Path:
-    """One file, as the rest of its folder may be a whole bucket."""
-    copy = Path(tempfile.mkdtemp(dir=_downloads().name), storage.name(location))
-    copy.write_bytes(storage.read_bytes(location))
-    return copy
-
-
 def _in_folders(folders: list[str], name: str) -> Path | None:
     location = next(filter(storage.exists, (storage.join(folder, name) for folder in folders)), None)
-    return None if location is None else _downloaded(location) if storage.is_remote(location) else Path(location)
+    return None if location is None else storage.local_file(location)
 
 
 def _on_hub(repository: str, name: str) -> Path | None:
@@ -98,7 +84,7 @@ class TeacherFiles:
         raise InputError(f"--teacher: found none of {', '.join(names)} in a folder or hub model named {self.name}")
 
     def weights(self) -> list[Path]:
-        """With the files that hold its tensors: an index, or a graph without them, is alike for many teachers."""
+        """All files with its tensors. An index of shards, or a graph with external data, fits many teachers."""
         first, fetch = self.files()
         if first.suffix != ".json":
             return [first, *sorted(first.parent.glob(f"{glob.escape(first.name)}[._]data"))]
@@ -109,10 +95,9 @@ class TeacherFiles:
 
 class Teacher(ABC):
     name: str
-    width: int
     on_gpu: bool
     batched: bool = True  # whether it takes several texts at once
-    lanes: int = 1  # how many calls are worth making at a time
+    threads: int = 1  # how many calls are worth making at a time
 
     @abstractmethod
     def vectors(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -122,11 +107,11 @@ class Teacher(ABC):
 class OnnxTeacher(Teacher):
     def __init__(self, file: Path, device: str, threads: int) -> None:
         self.name = str(file)
-        # Cores that each take a batch of their own never wait for each other, as they would within one.
+        # One thread a call and several calls at once: threads that share a batch would wait for each other.
         with failing(file, "is no readable ONNX model"):
             self._session = runtime.open_session(file, 1, device)
         self.on_gpu = runtime.on_gpu(self._session)
-        self.lanes = 2 if self.on_gpu else threads
+        self.threads = 2 if self.on_gpu else threads
         inputs = {given.name: given for given in self._session.get_inputs()}
         if inputs.keys() != set(runtime.INPUTS) or any(given.type != "tensor(int64)" for given in inputs.values()):
             found = ", ".join(f"{name} ({given.type})" for name, given in inputs.items())
@@ -136,7 +121,6 @@ class OnnxTeacher(Teacher):
             shape = runtime.run(self._session, probe, probe).shape
         if shape[:-1] not in ((1, 3), (3,)):
             raise InputError(f"--teacher: {file} returns shape {shape} for 3 tokens; it should give a vector for each")
-        self.width = shape[-1]
         self.batched = len(shape) == 3 and not any(given.shape[:1] == [1] for given in inputs.values())
         if self.batched:  # a dynamically quantised model takes its scales from the whole batch
             ids, mask = np.arange(1, 17).reshape(2, 8), np.ones((2, 8), np.int64)
@@ -145,4 +129,4 @@ class OnnxTeacher(Teacher):
             self.batched = not np.abs(together - alone).max() > 1e-4 * np.abs(together).max()
 
     def vectors(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        return runtime.run(self._session, ids, mask).reshape(*ids.shape, self.width)
+        return runtime.run(self._session, ids, mask).reshape(*ids.shape, -1)

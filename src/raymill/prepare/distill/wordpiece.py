@@ -1,4 +1,4 @@
-"""The teacher's WordPiece tokenizer, with the normalisation that its consumer applies."""
+"""The teacher's WordPiece tokenizer, and how text is normalised before it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

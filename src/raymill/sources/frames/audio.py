@@ -11,10 +11,9 @@ import numpy as np
 from raymill import storage
 from raymill.errors import InputError, blame, needs_extra
 from raymill.sources.frames.layout import FLOOR, FrameLayout
-from raymill.sources.frames.notes import KEYS
+from raymill.sources.frames.notes import FRAME_RATE, KEYS
 
 RATE, HOP, FFT = 12_800, 128, 2048
-FRAME_RATE = RATE // HOP
 SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
 MAX_SECONDS = 6 * 3600
 MAX_MELS = 768
@@ -22,7 +21,7 @@ _READ_SAMPLES = 1 << 20
 _MP3_SYNC, _MP3_SLACK = 0x7FF, 4096  # how a frame begins, and the bytes of a few frames
 _BLOCK_FRAMES = 1024
 _CQT_BLOCK_FRAMES = 12_000
-# For each bin per key, the lowest key has a window of 63 frames. Blocks overlap by twice that.
+# The CQT's longest window, at the lowest key, has 63 frames times the bins per key. Blocks overlap by twice that.
 _CQT_MARGIN = 128
 _LOWEST_HERTZ = 27.5
 # What libsndfile notes of a file that ends before its stated length. A WAV file from a pipe states 2 GiB or more.

@@ -28,7 +28,7 @@ def _number(*features: list[bytes] | np.ndarray | None) -> int:
 
 
 def _inspect(segments: Segments, recording_feature: str | None, content: memoryview) -> tuple[int, int, int]:
-    """Numbers for the record's recording and for the shard in which `prepare` wrote it, and that shard's length."""
+    """Hashes of the record's recording and of the shard in which `prepare` wrote it, and that shard's records."""
     features = tfexample.decode(content)
     segments.decoder.segment(features)
     if recording_feature is not None and recording_feature not in features:
@@ -49,7 +49,7 @@ def _inspect_all(segments: Segments, recording_feature: str | None, ids: np.ndar
 
 
 def _survey(indexer: Indexer, segments: Segments, recording_feature: str | None, ids: np.ndarray) -> Index:
-    """Reads these records whole."""
+    """Reads and checks these records, and notes what `_inspect` says of each."""
     count = int(np.clip(segments.records.spans.size[ids].sum() // _TASK_BYTES, 1, min(len(ids), _MOST_TASKS)))
     tasks = [partial(_inspect_all, segments, recording_feature, part) for part in np.array_split(ids, count)]
     settings = segments.decoder, recording_feature, hashlib.sha256(ids.tobytes()).hexdigest()
@@ -65,7 +65,7 @@ def _names_recordings(segments: Segments, name: str) -> bool:
 
 
 def _refuse_cut(records: Records, found: Index, bad: int = 0) -> None:
-    """A file that is cut between two records is a sound TFRecord file, but `prepare`'s say how many they are."""
+    """A file that is cut between two records is valid TFRecord, but `prepare`'s records state their count."""
     own = found["count"] > 0
     _, firsts, present = np.unique(found["shard"][own], return_index=True, return_counts=True)
     written = found["count"][own][firsts]
@@ -91,7 +91,7 @@ def _usable(indexer: Indexer, segments: Segments, data: Data, grouped: bool) -> 
     feature = data.recording_feature if grouped and _names_recordings(segments, data.recording_feature) else None
     records, survey = segments.records, partial(_survey, indexer, segments, feature)
     if not data.skip_bad:
-        # A whole shard of `prepare` is one recording, which spares reading the rest of it.
+        # A complete shard of `prepare` is one recording, so its first record says all that is needed.
         bounds = np.unique(records.firsts)
         firsts, sizes = survey(bounds[:-1]), np.diff(bounds)
         _refuse_emptied(records, firsts)
@@ -129,13 +129,12 @@ def _validation(indexer: Indexer, files: Sequence[DataFile], data: Data, layout:
 
 
 def validation_at(indexer: Indexer, location: str, data: Data, layout: FrameLayout) -> Examples:
-    return _validation(
-        indexer, splits.validation_files(indexer, partial(_files, indexer), "--data", location), data, layout
-    )
+    files = splits.validation_files(indexer, partial(_files, indexer), "--data", location)
+    return _validation(indexer, files, data, layout)
 
 
 def _held_out(indexer: Indexer, count: int, fraction: float, recordings: np.ndarray | None) -> np.ndarray:
-    if recordings is None:  # neighbouring records come from the same recording, so a tail shares one at most
+    if recordings is None:  # the last records: neighbours share a recording, so at most one is on both sides
         return np.sort(held_out(count, fraction))
     if not (val := held_out_groups(recordings, fraction)).any():
         indexer.notices.append("there is only one recording, so nothing is held out; see data.val_path")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from raymill import storage
 from raymill.data.files import DataFile, list_files
-from raymill.errors import InputError
+from raymill.errors import InputError, refuse_newer
 
 # In each folder of `prepare`'s output, for all the shards below it, so that a subfolder is a data set too.
 LIST = "raymill-shards.json"
@@ -36,7 +36,7 @@ def _check_list(location: str) -> None:
     values, folder = storage.read_json(location), storage.parent(location)
     match values:
         case {"format": int(found)} if found > FORMAT:
-            raise InputError(f"{location} has format {found}; it needs a newer raymill")
+            refuse_newer(location, found, FORMAT)
         case {"finished": False}:
             raise InputError(f"`raymill prepare seq2seq` has not finished {folder}; run it again")
         case {"finished": True, "shards": list(names)}:

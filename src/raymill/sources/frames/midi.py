@@ -8,8 +8,7 @@ import numpy as np
 
 from raymill import storage
 from raymill.errors import InputError, blame, needs_extra
-from raymill.sources.frames.audio import FRAME_RATE
-from raymill.sources.frames.notes import KEYS, LOWEST_PITCH
+from raymill.sources.frames.notes import FRAME_RATE, KEYS, LOWEST_PITCH
 
 SUFFIXES = (".mid", ".midi")
 MAX_BYTES = 16 << 20
@@ -35,7 +34,7 @@ def _parse(mido: Any, content: bytes) -> Any:
 
 
 def read_onsets(location: str) -> tuple[np.ndarray, int]:
-    """Rows of (frame, pitch) over all tracks, and the count of drum notes, which are left out."""
+    """Pairs of (frame, pitch) over all tracks, and the count of drum notes, which are left out."""
     with needs_extra("audio"):
         import mido
     if (size := storage.stat(location).size) > MAX_BYTES:
@@ -62,7 +61,7 @@ def read_onsets(location: str) -> tuple[np.ndarray, int]:
 
 
 def to_midi(onsets: np.ndarray, note_seconds: float, velocity: int, frame_rate: float = FRAME_RATE) -> bytes:
-    """A note for each row of (frame, pitch). It ends early where its key is struck again."""
+    """A note for each pair of (frame, pitch). It ends early where its key is struck again."""
     with needs_extra("audio"):
         import mido
     events, next_strike = [], dict[int, int]()

@@ -7,6 +7,7 @@ import numpy as np
 EOS = 0
 KEYS = 88
 LOWEST_PITCH = 21
+FRAME_RATE = 100  # frames a second in what `prepare` writes
 TOLERANCE = 5  # frames, either way
 
 
@@ -15,12 +16,12 @@ def vocab_size(frames: int) -> int:
 
 
 def to_tokens(onsets: np.ndarray) -> np.ndarray:
-    """The labels for rows of (frame, pitch) within one segment."""
+    """The labels for pairs of (frame, pitch) within one segment."""
     return np.append(np.unique(onsets[:, 0] * KEYS + onsets[:, 1] - LOWEST_PITCH + 1), EOS)
 
 
 def from_tokens(tokens: Sequence[int] | np.ndarray, frames: int) -> np.ndarray:
-    """Rows of (frame, pitch). The end and padding are no notes, and a repeated token is one note."""
+    """Pairs of (frame, pitch). The end and padding are no notes, and a repeated token is one note."""
     distinct = np.unique(np.asarray(tokens, np.int64))
     frame, key = np.divmod(distinct[(distinct > EOS) & (distinct <= frames * KEYS)] - 1, KEYS)
     return np.stack([frame, key + LOWEST_PITCH], 1)

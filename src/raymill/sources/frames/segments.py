@@ -66,7 +66,7 @@ def decoder_for(layout: FrameLayout, data: Data) -> Decoder:
 
 
 def find_decoder(records: Records, data: Data, known: FrameLayout | None) -> Decoder:
-    """By what most of a sample implies, so that it is the odd record that is blamed."""
+    """For the layout that most of a sample has, so that an error names the odd record and not the others."""
     sample = np.unique(np.linspace(0, len(records) - 1, _LAYOUT_SAMPLE).astype(np.int64))
     found = [layout for ids in in_reads(sample) for layout in records.attempt(ids, partial(_implied, data, known))]
     layouts = Counter(layout for layout in found if isinstance(layout, FrameLayout))
@@ -91,5 +91,5 @@ def scaling(examples: Examples) -> dict[str, list[float]]:
     mean, squares = sums / count
     spread = np.sqrt(np.maximum(squares - mean**2, 0))
     spread = np.maximum(spread, _LEAST_SHARE_OF_SPREAD * spread.mean())
-    # What is left of a constant is rounding error.
+    # A constant bin's deviation is only rounding error, which must not be divided by.
     return {"mean": mean.tolist(), "std": np.where(spread > 1e-6 * np.abs(mean), spread, 1.0).tolist()}

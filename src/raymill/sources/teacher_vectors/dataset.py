@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import pairwise
@@ -13,22 +14,22 @@ from pydantic import BaseModel, ValidationError
 
 from raymill import storage
 from raymill.data.files import DataFile, with_suffix
-from raymill.data.index import Indexer, Task
+from raymill.data.index import Indexer
 from raymill.data.spans import Spans
-from raymill.errors import InputError, blame
+from raymill.errors import InputError, blame, refuse_newer
 from raymill.sources.teacher_vectors import shards
 from raymill.sources.teacher_vectors.examples import Texts
 from raymill.sources.teacher_vectors.shards import Shard
 from raymill.sources.teacher_vectors.token_map import MAP, TokenMap
 
-# `prepare` writes the one first and the other last.
+# `prepare` writes prepare.json before the shards, and dataset.json after them.
 STARTED, DESCRIPTION = "prepare.json", "dataset.json"
 FORMAT = 1
 _TASK_BYTES, _TASK_FILES = 64 << 20, 1024
 
 
 class Found(NamedTuple):
-    """What a config key names: npz files in their order, each with its number of rows if that is listed."""
+    """What a config key names: npz files in their order, each with its number of texts if that is listed."""
 
     key: str
     location: str
@@ -37,7 +38,7 @@ class Found(NamedTuple):
 
     def only(self, chosen: Sequence[DataFile]) -> "Found":
         kept = set(chosen)
-        return self._replace(files=[(file, rows) for file, rows in self.files if file in kept])
+        return self._replace(files=[(file, count) for file, count in self.files if file in kept])
 
 
 class _Listed(BaseModel):
@@ -64,8 +65,7 @@ def _describe(folder: str, token_map: TokenMap) -> _Description:
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{location}: {'.'.join(map(str, first['loc'])) or 'the content'}: {first['msg']}") from None
-    if found.format > FORMAT:
-        raise InputError(f"{location} has format {found.format}; it needs a newer raymill")
+    refuse_newer(location, found.format, FORMAT)
     for key, actual in (("vocab_size", token_map.size), ("teacher_vocab_size", len(token_map.ids))):
         if (listed := getattr(found, key)) not in (None, actual):
             raise InputError(f"{token_map.location}: its {key} is {actual:,}, but {location} says {listed:,}")
@@ -75,24 +75,24 @@ def _describe(folder: str, token_map: TokenMap) -> _Description:
 def _listed(
     indexer: Indexer, folder: str, files: Sequence[DataFile], found: _Description, pattern: str
 ) -> list[tuple[DataFile, int | None]]:
-    """A folder's files in their order, each with its number of rows. None that `pattern` means may be missing."""
+    """A folder's files in order, each with its number of texts. A listed one that matches `pattern` must exist."""
     description, present = storage.join(folder, DESCRIPTION), {storage.name(file.location): file for file in files}
     if found.shards is None:
-        rows: dict[str, int | None] = {name: 1 for name in present if name.lower().startswith("sample-")}
+        counts: dict[str, int | None] = {name: 1 for name in present if name.lower().startswith("sample-")}
         whole = pattern.removesuffix(".npz").rstrip("*") in ("", "sample", "sample-")
-        if not rows or (whole and found.samples not in (None, len(rows))):
+        if not counts or (whole and found.samples not in (None, len(counts))):
             counted = f"{description} has no `shards` and counts {found.samples} samples"
-            indexer.reject([f"{counted}, but there are {len(rows)} sample-*.npz files{_first_gap(rows)}"])
+            indexer.reject([f"{counted}, but there are {len(counts)} sample-*.npz files{_first_gap(counts)}"])
     else:
-        rows = {shard.file: shard.samples for shard in found.shards}
-        if len(rows) < len(found.shards):
+        counts = {shard.file: shard.samples for shard in found.shards}
+        if len(counts) < len(found.shards):
             raise InputError(f"{description} lists a shard twice")
-        meant = (name for name in rows if fnmatchcase(name.lower(), pattern))
+        meant = (name for name in counts if fnmatchcase(name.lower(), pattern))
         missing = [storage.join(folder, name) for name in meant if name not in present]
         indexer.reject([f"{location} is missing, and {description} lists it" for location in missing])
-    if others := sorted(present.keys() - rows.keys()):
+    if others := sorted(present.keys() - counts.keys()):
         indexer.notices.append(f"{len(others):,} npz files are not part of {description} and are left out: {others[0]}")
-    return [(present[name], count) for name, count in rows.items() if name in present]
+    return [(present[name], count) for name, count in counts.items() if name in present]
 
 
 def _first_gap(names: Iterable[str]) -> str:
@@ -105,8 +105,8 @@ def _first_gap(names: Iterable[str]) -> str:
 def _runs(listed: Sequence[tuple[DataFile, int | None]]) -> Iterator[list[Shard]]:
     run: list[Shard] = []
     size = 0
-    for number, (file, rows) in enumerate(listed):
-        run.append(Shard(number, file.location, rows))
+    for number, (file, count) in enumerate(listed):
+        run.append(Shard(number, file.location, count))
         size += file.size
         if size >= _TASK_BYTES or len(run) == _TASK_FILES or number == len(listed) - 1:
             yield run
@@ -140,18 +140,16 @@ def find(indexer: Indexer, key: str, location: str) -> Found:
 
 def index_texts(indexer: Indexer, found: Found) -> Texts:
     key, location, listed, token_map = found
-
-    def tasks() -> list[Task]:
-        return [partial(shards.scan, run, TokenMap(token_map.ids, None, token_map.location)) for run in _runs(listed)]
-
+    bare_map = replace(token_map, tokens=None)  # each task gets a copy, and needs only the ids
+    tasks = [partial(shards.scan, run, bare_map) for run in _runs(listed)]
     files, info = [file for file, _ in listed], storage.stat(token_map.location)
-    settings = "distill", [rows for _, rows in listed], zlib.crc32(token_map.ids.data)
-    index = indexer.scan([*files, DataFile(info.location, info.size, info.modified_ns, MAP)], settings, tasks)
+    settings = "distill", [count for _, count in listed], zlib.crc32(token_map.ids.data)
+    index = indexer.scan([*files, DataFile(info.location, info.size, info.modified_ns, MAP)], settings, lambda: tasks)
     if not len(index["part"]):
         raise InputError("; ".join([f"{key}: {location} holds no examples", *indexer.skipped[-1:]]))
     lengths, widths = index["length"], index["width"]
     if len(others := np.flatnonzero(widths != widths[0])):
-        first, other = (files[index["shard"][row]].location for row in (0, others[0]))
+        first, other = (files[index["shard"][text]].location for text in (0, others[0]))
         raise InputError(f"{other}: its vectors have width {widths[others[0]]}, and those of {first} {widths[0]}")
     targets = Spans(
         [*(file.location for file in files), *index.written],

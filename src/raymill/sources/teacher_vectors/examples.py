@@ -1,4 +1,4 @@
-"""Texts with their teacher's vectors, read a row at a time and joined without padding."""
+"""Texts with their teacher's vectors, read one at a time and joined without padding."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -39,7 +39,7 @@ class Texts(Examples):
     def read(self, ids: np.ndarray, salt: int) -> list[Text]:
         tokens = np.frombuffer(b"".join(self.ids.read(ids)), np.int32)
         if salt and self.unk_rates is not None:
-            # A token is unknown wherever it occurs in this epoch, so neither workers nor batches change a row.
+            # A token is unknown wherever it occurs in this epoch, so neither workers nor batches change a text.
             unknown = np.random.default_rng(salt).random(len(self.unk_rates), np.float32) < self.unk_rates
             tokens = np.where(unknown[tokens], UNK, tokens)
         texts, start = [], 0
@@ -57,8 +57,8 @@ class Texts(Examples):
 
     def token_counts(self, token_map: TokenMap) -> np.ndarray:
         counts = np.zeros(token_map.size, np.int64)
-        for rows in np.array_split(np.arange(len(self)), len(self) // 65536 + 1):
-            tokens = np.frombuffer(b"".join(self.ids.read(rows)), np.int32)
+        for part in np.array_split(np.arange(len(self)), len(self) // 65536 + 1):
+            tokens = np.frombuffer(b"".join(self.ids.read(part)), np.int32)
             counts += np.bincount(tokens, minlength=len(counts))
         return counts
 

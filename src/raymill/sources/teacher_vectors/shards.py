@@ -1,4 +1,4 @@
-"""Checks npz shards, and records where each row's real tokens lie so that training reads nothing else."""
+"""Checks npz shards, and notes where each text's tokens and vectors lie, so that training reads no padding."""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from raymill.formats import npz
 from raymill.sources.teacher_vectors.token_map import TokenMap
 
 TEACHER_IDS, STUDENT_IDS, MASK, TARGETS = "original_input_ids", "input_ids", "attention_mask", "teacher"
-# `shard` numbers the data set's files. Targets lie there at `offset`, or else in the cache, as the ids always do.
+# Of the index. A text's vectors lie at `offset`: if `in_place` in file number `shard`, or else in the cache.
 COLUMNS = ("length", "shard", "in_place", "offset", "width", "item_size", "crc", "ids_offset", "ids_crc")
 
 
@@ -23,7 +23,7 @@ COLUMNS = ("length", "shard", "in_place", "offset", "width", "item_size", "crc",
 class Shard:
     number: int
     location: str
-    rows: int | None  # as dataset.json lists them
+    texts: int | None  # as dataset.json lists them
 
 
 def is_finite(values: np.ndarray) -> bool:
@@ -33,7 +33,7 @@ def is_finite(values: np.ndarray) -> bool:
 
 
 def _arrays(members: dict[str, npz.Member]) -> tuple[str, np.ndarray, np.ndarray, np.ndarray]:
-    """The name of the ids, and ids, mask and targets with an axis of rows, which a file of one text may lack."""
+    """The name of the ids, and ids, mask and targets with an axis of texts, which a file of one text may lack."""
     name = TEACHER_IDS if TEACHER_IDS in members or STUDENT_IDS not in members else STUDENT_IDS
     for needed in (name, TARGETS):
         if needed not in members:
@@ -62,7 +62,7 @@ def _student_ids(name: str, ids: np.ndarray, token_map: TokenMap) -> np.ndarray:
     return (token_map.ids[ids] if name == TEACHER_IDS else ids).astype(np.int32)
 
 
-def _row_problem(length: int, padded_last: bool, targets: np.ndarray) -> str | None:
+def _text_problem(length: int, padded_last: bool, targets: np.ndarray) -> str | None:
     if not padded_last:
         return f"`{MASK}` should be ones and then zeros"
     if not 0 < length <= MAX_POSITIONS:
@@ -74,11 +74,11 @@ def _records(shard: Shard, token_map: TokenMap, cache: IO[bytes], problems: list
     members = npz.read_members(shard.location)
     with blame(shard.location):
         name, ids, mask, targets = _arrays(members)
-        if shard.rows not in (None, len(ids)):
-            raise InputError(f"has {len(ids):,} rows, but dataset.json lists {shard.rows}")
+        if shard.texts not in (None, len(ids)):
+            raise InputError(f"has {len(ids):,} rows, but dataset.json lists {shard.texts}")
         real = mask != 0
         lengths = real.sum(1)
-        rows = np.split(_student_ids(name, ids[real], token_map), np.cumsum(lengths)[:-1])
+        texts = np.split(_student_ids(name, ids[real], token_map), np.cumsum(lengths)[:-1])
     padded_last = (mask == (np.arange(mask.shape[1]) < lengths[:, None])).all(1)
     start = members[TARGETS].offset
     if targets.itemsize > 4:
@@ -86,16 +86,16 @@ def _records(shard: Shard, token_map: TokenMap, cache: IO[bytes], problems: list
             targets, start = targets.astype(np.float32), None
     for row, length in enumerate(lengths.tolist()):
         values = targets[row, :length]
-        if problem := _row_problem(length, padded_last[row], values):
+        if problem := _text_problem(length, padded_last[row], values):
             problems.append(f"{shard.location}: row {row + 1}: {problem}")
             continue
         ids_offset = cache.tell()
-        cache.write(rows[row].data)
-        if start is None:  # unpacked once, since a row of a compressed array cannot be read alone
+        cache.write(texts[row].data)
+        if start is None:  # unpacked once, since a text of a compressed array cannot be read alone
             cache.write(values.data)
-        offset = ids_offset + rows[row].nbytes if start is None else start + row * targets[row].nbytes
+        offset = ids_offset + texts[row].nbytes if start is None else start + row * targets[row].nbytes
         place = shard.number, start is not None, offset, values.shape[1], values.itemsize
-        yield length, *place, zlib.crc32(values.data), ids_offset, zlib.crc32(rows[row].data)
+        yield length, *place, zlib.crc32(values.data), ids_offset, zlib.crc32(texts[row].data)
 
 
 def scan(shards: Sequence[Shard], token_map: TokenMap, target: str) -> Part:

@@ -1,6 +1,5 @@
 """The map from the teacher's token ids to the student's, with the student's vocabulary."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -67,9 +66,8 @@ class TokenMap:
         return cls.of(npz.read_npy(location), location, read_vocab(vocab) if storage.exists(vocab) else None)
 
     def write(self, folder: str) -> None:
-        content = io.BytesIO()
-        np.save(content, self.ids)
-        storage.write_bytes(storage.join(folder, MAP), content.getvalue())
+        with storage.open_output(storage.join(folder, MAP)) as file:
+            np.save(file, self.ids)
         if self.tokens:
             storage.write_bytes(storage.join(folder, VOCAB), "".join(f"{token}\n" for token in self.tokens).encode())
 
@@ -78,7 +76,7 @@ class TokenMap:
         return " ".join(self.tokens[token] if self.tokens else str(token) for token in ids.tolist()).replace(" ##", "")
 
     def check_same(self, other: "TokenMap") -> None:
-        """An embedding row means another token under another map, even one of the same size."""
+        """An id means another token under another map, even one of the same size."""
         named = self.tokens and other.tokens
         if not np.array_equal(self.ids, other.ids) or (named and self.tokens != other.tokens):
             raise InputError(
