@@ -198,5 +198,5 @@ def test_positions_grow_to_cover_a_text_over_256_tokens(sets):
     table = safetensors.torch.load_file(model / "model.safetensors")["position_embedding.weight"]
     torch.testing.assert_close(table[:256], reference.position_embedding.weight)
     assert run_onnx(model / export.INT8, np.full((1, 300), 20)).shape == (300, 12)
-    with pytest.raises(InputError, match=r"longer has a row of 301 tokens"):
+    with pytest.raises(InputError, match=r"longer has a text of 301 tokens"):
         raymill.evaluate(model, data=sets.shards(sets.rows(longest=301), "longer"))

@@ -48,6 +48,7 @@ def _read(source: ConfigSource, overrides: Sequence[str]) -> Request:
 
 
 def _mode(request: Request) -> str:
+    """`min` or `max`. It first refuses a space whose trials could not be compared by the metric."""
     sweep, goals = request.sweep, request.recipe.goals
     swept = set(sweep.space) | {
         key for name, span in sweep.space.items() for value in span.choice or () for key in flatten({name: value})
@@ -73,6 +74,7 @@ def _mode(request: Request) -> str:
 
 
 def first_that_works(attempts: Iterator[Callable[[], Any]]) -> Any:
+    """The result of the first attempt that raises no `InputError`, or else the first error."""
     errors = []
     for attempt in itertools.islice(attempts, _ATTEMPTS):
         try:

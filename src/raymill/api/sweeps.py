@@ -21,7 +21,7 @@ from raymill.data.index import version_of
 from raymill.engine.callback import Callback
 from raymill.errors import InputError, Interrupted, RaymillError, blame
 from raymill.reporting.page import write_report
-from raymill.run import lock as ownership
+from raymill.run import lock
 from raymill.run.folder import FINISHED, RunFolder
 from raymill.sweeps.board import Board
 from raymill.sweeps.folder import SweepFolder, Trial
@@ -38,7 +38,7 @@ class _Driver:
         self._request, self._space, self._folder, self._board, self._mapper = request, space, folder, board, mapper
         self._version = version_of(folder.root.read_summary().get("first_fingerprint"))
         self._fingerprints: dict[str, str] = {}
-        # A failure may have had a cause that is now mended.
+        # Failed trials run again, as the user may have removed the cause.
         self._unfinished = [trial for trial in folder.trials if not trial.ended or trial.status == "failed"]
         self._said: set[str] = set()
         self.context: TrialContext | None = None
@@ -180,7 +180,7 @@ def sweep(config: ConfigSource, overrides: Sequence[str] = (), *, callbacks: Seq
     root.check_free_or_run(sweep=True)
     with ExitStack() as stack:
         mapper = mapper_for(base, stack)
-        stack.enter_context(ownership.own(root.location))
+        stack.enter_context(lock.own(root.location))
         folder, earlier = _open(request, space.mode), root.read_summary()
         board = stack.enter_context(closing(Board(folder, space.trials)))
         driver = _Driver(request, space, folder, board, mapper)

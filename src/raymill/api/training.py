@@ -24,7 +24,7 @@ from raymill.engine.job import Host, Job
 from raymill.engine.recipe import Recipe
 from raymill.errors import Diverged, InputError, blame, status_of
 from raymill.reporting.page import write_report
-from raymill.run import lock as ownership
+from raymill.run import lock
 from raymill.run.checkpoints import Checkpoint
 from raymill.run.folder import FINISHED, RunFolder, asset_hashes
 
@@ -48,6 +48,7 @@ def index(
 
 
 def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
+    """Indexes the data, and refuses what could not be trained or validated on."""
     optimizer.check(recipe.config)
     if (metric := recipe.config.train.best_metric) not in {"val_loss", *recipe.goals}:
         raise InputError(f"train.best_metric: choose from {', '.join(recipe.goals)}, not {metric!r}")
@@ -97,6 +98,7 @@ def _earlier_fingerprint(
 
 
 def _is_done(folder: RunFolder, job: Job, summary: dict[str, Any], state: dict[str, Any], rewind: int | None) -> bool:
+    """Whether nothing is left to train. `rewind` is the step of `--from-checkpoint`."""
     finished = summary.get("status") in FINISHED
     reached = summary["steps"] if finished else state["progress"]["step"] if state else 0
     if rewind is not None and finished:
@@ -209,7 +211,7 @@ def train(
     in_workers = defaults.around(defaults.for_workers(callbacks, copied=uses_ray(recipe.config.scale)))
     with ExitStack() as stack:
         display, mapper = stack.enter_context(closing(ProgressBar())), mapper_for(recipe.config, stack)
-        owner = stack.enter_context(ownership.own(folder.location))
+        owner = stack.enter_context(lock.own(folder.location))
         job = prepare_run(recipe, owner, display.say, mapper, from_checkpoint)
         if not isinstance(job, Job):
             return job

@@ -25,7 +25,7 @@ from raymill.engine.distributed import World
 from raymill.engine.job import Host, Job
 from raymill.engine.recipe import Recipe
 from raymill.errors import InputError, Interrupted, RaymillError, status_of
-from raymill.run import lock as ownership
+from raymill.run import lock
 from raymill.run.folder import RunFolder
 
 
@@ -64,7 +64,7 @@ def run_trial(
     with suppress(OSError):  # another node need not have it
         os.chdir(context.working_folder)
     try:
-        with ownership.own(folder.location) as owner:
+        with lock.own(folder.location) as owner:
             job = prepare_run(recipe, owner, lambda _: None, map_in_processes, version=version_of(fingerprint))
             if isinstance(job, Job):
                 RunFolder(storage.parent(rungs.folder)).check_same_data(fingerprint, job.fingerprint)

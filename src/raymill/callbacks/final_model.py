@@ -12,7 +12,7 @@ from raymill.engine.evaluation import Evaluation
 from raymill.engine.run_state import Run
 from raymill.engine.train_step import model_of, model_state
 from raymill.errors import Diverged
-from raymill.run import lock as ownership
+from raymill.run import lock
 from raymill.run.checkpoints import Checkpoint
 
 
@@ -44,7 +44,7 @@ class FinalModel(Callback):
         run.save_and_wait()
         if not run.is_main:
             return
-        ownership.check_still_owned(run.folder.location, job.owner)
+        lock.check_still_owned(run.folder.location, job.owner)
         model = model_of(job.recipe, run.assets, checkpoint) if run.trainer.sharded else run.model
         with folders.writing(run.folder.model) as staging:
             saved = job.recipe.save(model.eval(), staging) or {}

@@ -10,7 +10,7 @@ from raymill.cluster.resources import Placement
 from raymill.cluster.session import secrets_for_workers
 from raymill.errors import InputError
 
-# Does one table's work, and returns how many rows that was.
+# Does one table's work, and returns the number of its rows.
 type Worker = Callable[[pa.Table], int]
 
 

@@ -2,10 +2,7 @@
 
 import json
 import logging
-import queue
-import threading
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -15,7 +12,7 @@ import pyarrow as pa
 import ray
 
 from raymill.cluster.datasets import from_calls
-from raymill.data.loading import Chunk, Loader, Step, Stream, in_chunks
+from raymill.data.loading import Chunk, Loader, Step, Stream, prefetch
 from raymill.errors import InputError
 
 # Ray Data plans all of a Dataset's tasks before it runs one.
@@ -83,32 +80,6 @@ def _read_with_ray(loader: Loader, parts: list[range]) -> Iterator[Chunk]:
         yield from map(_decode, dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
 
 
-def _pump(chunks: Iterator[Chunk], ready: "queue.Queue[Any]", closed: threading.Event) -> None:
-    def offer(item: object) -> None:
-        while not closed.is_set():
-            with suppress(queue.Full):
-                return ready.put(item, timeout=0.2)
-        return None
-
-    try:
-        for chunk in chunks:
-            offer(chunk)
-            if closed.is_set():
-                return
-        offer(None)
-    except Exception as error:
-        offer(error)
-
-
 def stream(loader: Loader, steps: range) -> Stream:
-    """The steps in order. Unlike `prefetch`, closing it does not wait for the read that is under way."""
-    ready: queue.Queue[Any] = queue.Queue(1)
-    closed, chunks = threading.Event(), in_chunks(loader, steps, partial(_read_with_ray, loader))
-    threading.Thread(target=_pump, args=(chunks, ready, closed), name="raymill-stream", daemon=True).start()
-    try:
-        while (loaded := ready.get()) is not None:
-            if isinstance(loaded, Exception):
-                raise loaded
-            yield from loaded
-    finally:
-        closed.set()
+    """The steps in order. Closing it does not wait for Ray Data, which may be stuck after a node was lost."""
+    return prefetch(loader, steps, _read_with_ray, wait=False)

@@ -199,12 +199,12 @@ class _Moved(Exception):
 def train(
     job: Job, session: Session, placement: Placement, report: Callable[[Report], None], stopping: Callable[[], bool]
 ) -> dict[str, Any]:
-    driver, losses = _Driver(job, session, placement, report, stopping), 0
+    driver, failures = _Driver(job, session, placement, report, stopping), 0
     # Ray Data needs this actor. Started by a worker, it would delay the stream, and crash if a short run ended first.
     get_or_create_stats_actor()
-    newest = RunFolder(job.config.output).newest_state
+    saved = None  # the newest checkpoint's state when the workers last ended
     while True:
-        before, outcome = newest(), driver.attempt()
+        outcome = driver.attempt()
         if isinstance(outcome, dict):
             return outcome
         if isinstance(outcome, RaymillError):
@@ -215,10 +215,11 @@ def train(
             driver.say(_WAITING)
             continue
         moved = isinstance(outcome, _Moved)
-        losses = (0 if newest() != before else losses) + (not moved)
-        if losses > job.config.scale.restarts:
+        before, saved = saved, RunFolder(job.config.output).newest_state()
+        failures = (0 if saved != before else failures) + (not moved)
+        if failures > job.config.scale.restarts:
             raise RaymillError(
-                f"a worker was lost {losses} times with no checkpoint between (scale.restarts). If it ran out of "
+                f"a worker was lost {failures} times with no checkpoint between (scale.restarts). If it ran out of "
                 f"memory, lower train.micro_batch_size. The last failure: {outcome}"
             )
         driver.say(

@@ -18,7 +18,7 @@ class Examples(ABC):
     lengths: np.ndarray
     """The tokens (or frames) of each example: the work that it takes."""
     pack_length: int | None = None
-    """With a length, a row is a pack of examples; without, it is one example."""
+    """With a length, examples are packed, and `train.batch_size` counts packs and not examples."""
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, islice
 
 import numpy as np
@@ -83,25 +82,36 @@ class Loader:
         return passes + [filler] * (count - len(passes)), len(passes), len(ids), int(tokens.sum())
 
 
-def in_chunks(loader: Loader, steps: range, read: Callable[[list[range]], Iterable[Chunk]]) -> Iterator[Chunk]:
-    """The first step is loaded here. Its size decides how the others are cut into the runs that `read` loads."""
+# Loads each of these ranges of steps as one chunk, and gives them in order.
+type Reader = Callable[[Loader, list[range]], Iterable[Chunk]]
+
+
+def _read_here(loader: Loader, parts: list[range]) -> Iterable[Chunk]:
+    return map(loader.load, parts)
+
+
+def _chunks(loader: Loader, steps: range, read: Reader) -> Iterator[Chunk]:
+    """The first step is loaded alone. Its size decides how many of the others make a chunk."""
     yield (loaded := loader.load(steps[:1]))
     if loaded and isinstance(first := loaded[0], Step):
         size = sum(array.nbytes for arrays in first.micro_batches for array in arrays.values())
         count = max(1, min(_CHUNK_BYTES // max(size, 1), _CHUNK_EXAMPLES * loader.workers // first.examples))
-        yield from read([steps[at : at + count] for at in range(1, len(steps), count)])
+        yield from read(loader, [steps[at : at + count] for at in range(1, len(steps), count)])
 
 
-def prefetch(loader: Loader, steps: range) -> Stream:
+def prefetch(loader: Loader, steps: range, read: Reader = _read_here, wait: bool = True) -> Stream:
     """The steps in order, read ahead by a thread."""
-    with closing(ahead(in_chunks(loader, steps, partial(map, loader.load)), _PREFETCHED_CHUNKS)) as chunks:
+    with closing(ahead(_chunks(loader, steps, read), _PREFETCHED_CHUNKS, wait)) as chunks:
         yield from chain.from_iterable(chunks)
 
 
-def ahead[T](results: Iterator[T], count: int = 1) -> Generator[T]:
-    """A thread makes the next `count` results while one is in use."""
-    with ThreadPoolExecutor(1, "raymill-ahead") as thread:
+def ahead[T](results: Iterator[T], count: int = 1, wait: bool = True) -> Generator[T]:
+    """A thread makes the next `count` results while one is in use. With `wait`, closing this waits for the thread."""
+    thread = ThreadPoolExecutor(1, "raymill-ahead")
+    try:
         coming = deque(thread.submit(next, results, None) for _ in range(count))
         while (result := coming.popleft().result()) is not None:
             coming.append(thread.submit(next, results, None))
             yield result
+    finally:
+        thread.shutdown(wait)

@@ -50,7 +50,7 @@ class Spans:
                 contents[slot] = content
         for number, content in zip(ids.tolist(), contents, strict=True):
             if self.crc is not None and zlib.crc32(content) != self.crc[number]:
-                where = f"{self.locations[self.file[number]]}: the row at byte {self.offset[number]:,}"
+                where = f"{self.locations[self.file[number]]}: the example at byte {self.offset[number]:,}"
                 raise InputError(f"{where} has changed since it was indexed")
         return contents
 

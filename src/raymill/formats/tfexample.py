@@ -105,7 +105,7 @@ class _Lists:
         self.name = name
         self.kind: str | None = None
         self.ends, self.slots = [0], list[int]()
-        # Strings go straight into Arrow's memory: malloc would hand so much back to the kernel after each table.
+        # From Arrow's memory pool, which is reused. malloc would return so large a block to the kernel each time.
         self.strings, self.string_ends = memoryview(bytearray()), [0]
 
     def _begin(self, kind: str) -> None:

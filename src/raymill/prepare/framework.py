@@ -1,20 +1,15 @@
 """How every `prepare` command runs. Each shard appears whole, so the same command goes on after any stop."""
 
-import datetime
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
 from raymill import storage
+from raymill.console import Meter, time_left
 from raymill.errors import Interrupted, notify
 from raymill.run import lock
-
-_LINE_SECONDS = 10
 
 
 class Preparation(ABC):
@@ -50,23 +45,16 @@ class Preparation(ABC):
                 notify(f"{done:,} of {self.total:,} {self.unit} are done already")
             try:
                 if done < self.total:
-                    with closing(self.make_shards()) as counts:
-                        _show_progress(counts, done, self.total, self.unit)
+                    self._make_with_progress(done)
             except KeyboardInterrupt:
                 raise Interrupted("stopped; the same command goes on from there") from None
             return self.finish()
 
-
-def _show_progress(counts: Iterable[int], done: int, total: int, unit: str) -> None:
-    """A bar on a terminal, and plain lines in a log."""
-    console, columns = Console(stderr=True, highlight=False), (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2) as bar:
-        task, before = bar.add_task(unit, total=total, completed=done), done
-        began = printed_at = time.monotonic()
-        for count in counts:
-            done, now = done + count, time.monotonic()
-            bar.update(task, completed=done)
-            if not console.is_terminal and (done == total or now > printed_at + _LINE_SECONDS):
-                pace, printed_at = (done - before) / (now - began), now
-                left = datetime.timedelta(seconds=round((total - done) / pace))
-                console.print(f"{unit} {done}/{total}  {pace:,.{0 if pace > 10 else 2}f} {unit}/s  {left} left")
+    def _make_with_progress(self, done: int) -> None:
+        began, made = time.monotonic(), 0
+        with closing(Meter(self.unit)) as meter, closing(self.make_shards()) as counts:
+            for count in counts:
+                made += count
+                pace = made / (time.monotonic() - began)
+                left = time_left(self.total - done - made, pace)
+                meter.show(done + made, self.total, f"{pace:,.{0 if pace > 10 else 2}f} {self.unit}/s  {left}")

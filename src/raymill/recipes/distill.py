@@ -79,7 +79,7 @@ class Distill(Recipe[Config, Student]):
         texts = _matching(indexer, sets["--data"].only(files), token_map, shape.width)
         if (longest := texts.lengths.max()) > shape.positions:
             raise InputError(
-                f"--data: {location} has a row of {longest:,} tokens; the student takes {shape.positions:,}"
+                f"--data: {location} has a text of {longest:,} tokens; the student takes {shape.positions:,}"
             )
         return texts
 

@@ -106,7 +106,7 @@ class Seq2Seq(Recipe[Config, Transcriber]):
         if not inputs:
             raise InputError("name the audio files to transcribe")
         files = [file for path in inputs for file in list_files(storage.resolve(path))]
-        records = not generation.hears(model) or any(has_record_name(file.name) for file in files)
+        records = not generation.takes_audio(model) or any(has_record_name(file.name) for file in files)
         if with_suffix(files, audio.SUFFIXES) or not records:
             return generation.to_midi_files(model, inputs, output, self.config.generate)
         if output:

@@ -166,7 +166,8 @@ def prune(folder: str, keep: int, best: int | None) -> None:
     for checkpoint in reversed(Checkpoint.all(folder)):
         if kept < keep and (state := checkpoint.state()):
             kept += 1
-            # Under FSDP the one that names `best` may be unfinished, and a resume from this one needs its own best.
+            # A resume would start here, and needs the best step as this checkpoint knows it. Under FSDP that may not
+            # be `best`, whose checkpoint other workers may still be writing.
             spared.add(state["progress"]["best_step"] if kept == 1 else None)
         elif kept and checkpoint.step not in spared:
             checkpoint.delete()

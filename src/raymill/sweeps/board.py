@@ -4,7 +4,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from raymill.callbacks.progress_bar import plain_console
+from raymill.console import plain_console
 from raymill.engine.callback import Report
 from raymill.sweeps.folder import SweepFolder, Trial, shown
 

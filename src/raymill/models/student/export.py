@@ -120,7 +120,7 @@ def build_graph(model: Student, batched: bool) -> onnx.ModelProto:
 def write_graphs(model: Student, folder: Path, batched: bool) -> None:
     proto = build_graph(model, batched)
     onnx.save(proto, folder / FP32)
-    add_pre_process_metadata(proto)  # the graph needs none
+    add_pre_process_metadata(proto)  # or the quantizer warns that it was not preprocessed, which it need not be
     # With all eight bits, the products overflow on x86 cores that lack VNNI.
     quantization.quantize_dynamic(proto, folder / INT8, ["MatMul", "Gather"], per_channel=True, reduce_range=True)
 

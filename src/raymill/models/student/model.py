@@ -99,7 +99,7 @@ class Student(nn.Module):
     def vectors(self, batch: Batch) -> Tensor:
         segments = batch.layout()
         if not batch.static_shapes and segments.longest > self.shape.positions:
-            raise InputError(f"a row has {segments.longest:,} tokens, and the student takes {self.shape.positions:,}")
+            raise InputError(f"a text has {segments.longest:,} tokens, and the student takes {self.shape.positions:,}")
         places = self.position_embedding(batch["positions"]) + self.type_embedding.weight[0]
         states = self.token_embedding(self.read_as[batch["ids"]]) + places
         for layer in self.layers:

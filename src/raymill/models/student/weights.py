@@ -15,7 +15,7 @@ from numpy._core import multiarray
 from torch import Tensor
 
 from raymill import storage
-from raymill.errors import InputError, blame
+from raymill.errors import InputError, blame, refuse_newer
 from raymill.models.student.model import Shape, Student
 from raymill.sources.teacher_vectors.token_map import MAP, TokenMap
 
@@ -47,10 +47,11 @@ def read_assets(folder: str) -> tuple[Shape, TokenMap, list[int]]:
     if not storage.exists(location):
         raise InputError(f"{folder} holds no student: it has no {NOTES}")
     notes = storage.read_json(location)
-    with blame(f"{location} is damaged", KeyError, TypeError):
-        if notes["format"] <= FORMAT:
-            return Shape(**notes["shape"]), TokenMap.read(folder), notes["unseen"]
-    raise InputError(f"{location} has format {notes['format']}; it needs a newer raymill")
+    try:
+        refuse_newer(location, notes["format"], FORMAT)
+        return Shape(**notes["shape"]), TokenMap.read(folder), notes["unseen"]
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{location} is damaged: {error}") from error
 
 
 def save(model: Student, folder: Path) -> None:

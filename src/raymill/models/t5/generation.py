@@ -56,13 +56,13 @@ def _targets(files: Sequence[DataFile], output: str | None) -> list[str]:
     return targets
 
 
-def hears(model: Transcriber) -> bool:
+def takes_audio(model: Transcriber) -> bool:
     """Whether its frames can be computed from sound, and its tokens are notes."""
     return model.layout.features != "plain" and not model.layout.vocab_size
 
 
 def to_midi_files(model: Transcriber, inputs: Sequence[str], output: str | None, settings: Generate) -> Iterator[str]:
-    if not hears(model):
+    if not takes_audio(model):
         raise InputError("this model is not for sound and piano notes; name TFRecord files, and it prints their tokens")
     partly = (settings.sample_rate or settings.hop_length or settings.n_fft) is not None
     if not (sound := sound_settings(None if partly else model.sound, model.layout, settings)):

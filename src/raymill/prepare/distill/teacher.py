@@ -125,7 +125,7 @@ class OnnxTeacher(Teacher):
         if self.batched:  # a dynamically quantised model takes its scales from the whole batch
             ids, mask = np.arange(1, 17).reshape(2, 8), np.ones((2, 8), np.int64)
             with failing(file, "fails on two texts of 8 tokens"):
-                together, alone = self.vectors(ids, mask), [self.vectors(row[None], mask[:1])[0] for row in ids]
+                together, alone = self.vectors(ids, mask), [self.vectors(one[None], mask[:1])[0] for one in ids]
             self.batched = not np.abs(together - alone).max() > 1e-4 * np.abs(together).max()
 
     def vectors(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:

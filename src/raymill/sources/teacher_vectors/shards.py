@@ -66,7 +66,7 @@ def _text_problem(length: int, padded_last: bool, targets: np.ndarray) -> str | 
     if not padded_last:
         return f"`{MASK}` should be ones and then zeros"
     if not 0 < length <= MAX_POSITIONS:
-        return f"has {length:,} tokens, and a row may have 1 to {MAX_POSITIONS:,}"
+        return f"has {length:,} tokens, and a text may have 1 to {MAX_POSITIONS:,}"
     return None if is_finite(targets) else f"`{TARGETS}` holds NaN or infinity"
 
 
