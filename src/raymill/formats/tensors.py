@@ -62,7 +62,8 @@ _GLOBALS: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    "collections.OrderedDict": dict,  # without arguments, so that all keys go through `_set_items`
+    # Not `dict` itself, which would take keys that `_set_items` has not checked.
+    "collections.OrderedDict": lambda: {},  # noqa: PIE807
     "torch.Size": lambda sizes: sizes,
     "_codecs.encode": lambda text, _: text.encode("latin-1"),
     "__builtin__.bytes": lambda: b"",
