@@ -16,7 +16,7 @@ from torch import nn
 import raymill
 from raymill.engine.recipe import Batch
 from raymill.errors import InputError, RaymillError
-from raymill.models.student import export, graph
+from raymill.models.student import export
 from raymill.models.student.model import Shape, Student
 from raymill.sources.teacher_vectors.examples import Text, collate
 from raymill.sources.teacher_vectors.token_map import TokenMap
@@ -120,8 +120,8 @@ def test_a_batched_export_honours_the_mask(sets, tmp_path):
 
 
 def test_an_export_that_differs_from_torch_is_refused(sets, tmp_path, monkeypatch):
-    other = graph.build(student_like(Reference(seed=1), sets.token_map), False)
-    monkeypatch.setattr(graph, "build", lambda *_: other)
+    other = export.build_graph(student_like(Reference(seed=1), sets.token_map), False)
+    monkeypatch.setattr(export, "build_graph", lambda *_: other)
     with pytest.raises(RaymillError, match=r"fp32\.onnx differs from torch"):
         export.write(student_like(Reference(), sets.token_map).eval(), tmp_path, batched=False)
 
@@ -198,5 +198,5 @@ def test_positions_grow_to_cover_a_text_over_256_tokens(sets):
     table = safetensors.torch.load_file(model / "model.safetensors")["position_embedding.weight"]
     torch.testing.assert_close(table[:256], reference.position_embedding.weight)
     assert run_onnx(model / export.INT8, np.full((1, 300), 20)).shape == (300, 12)
-    with pytest.raises(InputError, match=r"longer has a row of 301 tokens"):
+    with pytest.raises(InputError, match=r"longer has a text of 301 tokens"):
         raymill.evaluate(model, data=sets.shards(sets.rows(longest=301), "longer"))

@@ -61,7 +61,7 @@ def test_any_optimizer_equals_a_plain_script_and_resumes_to_the_bit(name, argume
 @pytest.mark.parametrize(
     "keys, message",
     [
-        (["train.optimizer=adam"], "should be adamw, muon or a class"),
+        (["train.optimizer=adam"], "should be adamw, adamw8bit, muon or a class"),
         (["train.optimizer=torch.optim:Nope"], "train.optimizer: torch.optim has no subclass"),
         (["train.optimizer=torch.optim:LBFGS"], "train.optimizer: .*closure"),
         (["train.optimizer=torch.optim:SGD", "train.optimizer_args.momentun=1"], "train.optimizer: .*momentun"),

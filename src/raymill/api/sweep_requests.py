@@ -48,16 +48,13 @@ def _read(source: ConfigSource, overrides: Sequence[str]) -> Request:
 
 
 def _mode(request: Request) -> str:
+    """`min` or `max`. It first refuses a space whose trials could not be compared by the metric."""
     sweep, goals = request.sweep, request.recipe.goals
     swept = set(sweep.space) | {
         key for name, span in sweep.space.items() for value in span.choice or () for key in flatten({name: value})
     }
     for key in sorted(swept):
-        if (
-            key == "recipe"
-            or (changes_nothing(key) and not key.startswith(("data.", "generate.")))
-            or key == "data.cache"
-        ):
+        if key in ("recipe", "data.cache") or (changes_nothing(key) and not key.startswith(("data.", "generate."))):
             raise InputError(f"sweep.space.{key}: cannot be swept, as it is no choice about how the model is trained")
         if inner := next((other for other in sweep.space if other.startswith(f"{key}.")), None):
             raise InputError(f"sweep.space: {key} holds {inner}; sweep one of them, with whole sections as choices")
@@ -77,6 +74,7 @@ def _mode(request: Request) -> str:
 
 
 def first_that_works(attempts: Iterator[Callable[[], Any]]) -> Any:
+    """The result of the first attempt that raises no `InputError`, or else the first error."""
     errors = []
     for attempt in itertools.islice(attempts, _ATTEMPTS):
         try:

@@ -21,7 +21,7 @@ from raymill.data.index import version_of
 from raymill.engine.callback import Callback
 from raymill.errors import InputError, Interrupted, RaymillError, blame
 from raymill.reporting.page import write_report
-from raymill.run import lock as ownership
+from raymill.run import lock
 from raymill.run.folder import FINISHED, RunFolder
 from raymill.sweeps.board import Board
 from raymill.sweeps.folder import SweepFolder, Trial
@@ -38,11 +38,11 @@ class _Driver:
         self._request, self._space, self._folder, self._board, self._mapper = request, space, folder, board, mapper
         self._version = version_of(folder.root.read_summary().get("first_fingerprint"))
         self._fingerprints: dict[str, str] = {}
-        # A failure may have had a cause that is now mended.
+        # Failed trials run again, as the user may have removed the cause.
         self._unfinished = [trial for trial in folder.trials if not trial.ended or trial.status == "failed"]
         self._said: set[str] = set()
         self.context: TrialContext | None = None
-        self.fatal: InputError | None = None  # what would befall every trial
+        self.fatal: InputError | None = None  # an error that every trial would meet
 
     @property
     def has_work(self) -> bool:
@@ -148,6 +148,8 @@ def _run(
     request: Request, driver: _Driver, board: Board, trials: int, callbacks: Sequence[Callback]
 ) -> tuple[bool, bool]:
     """Whether the user stopped the sweep, and whether its time ran out."""
+    if not driver.has_work:
+        return False, False
     from raymill.api.trials import TrialContext
     from raymill.cluster import resources, session, tuning
 
@@ -161,7 +163,7 @@ def _run(
         def stopping() -> bool:
             return asked.is_set() or time.monotonic() > deadline or driver.fatal is not None
 
-        tuning.run_trials(driver, ray, tuning.Capacity(placement, scale.workers, concurrency), scale.restarts, stopping)
+        tuning.run_trials(driver, ray, placement, scale, concurrency, stopping)
         if driver.fatal:
             raise driver.fatal
         return asked.is_set(), time.monotonic() > deadline
@@ -178,7 +180,7 @@ def sweep(config: ConfigSource, overrides: Sequence[str] = (), *, callbacks: Seq
     root.check_free_or_run(sweep=True)
     with ExitStack() as stack:
         mapper = mapper_for(base, stack)
-        stack.enter_context(ownership.own(root.location))
+        stack.enter_context(lock.own(root.location))
         folder, earlier = _open(request, space.mode), root.read_summary()
         board = stack.enter_context(closing(Board(folder, space.trials)))
         driver = _Driver(request, space, folder, board, mapper)
@@ -189,7 +191,5 @@ def sweep(config: ConfigSource, overrides: Sequence[str] = (), *, callbacks: Seq
         storage.write_bytes(root.config, to_yaml(base.model_dump(mode="json") | {"sweep": section}).encode())
         root.write_summary(earlier | facts | {"status": "running"})
         with recording_failure(root):
-            stopped, timed_out = (
-                _run(request, driver, board, space.trials, callbacks) if driver.has_work else (False, False)
-            )
+            stopped, timed_out = _run(request, driver, board, space.trials, callbacks)
         return _conclude(folder, facts, space.trials, stopped, timed_out)

@@ -2,10 +2,7 @@
 
 import json
 import logging
-import queue
-import threading
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -15,7 +12,7 @@ import pyarrow as pa
 import ray
 
 from raymill.cluster.datasets import from_calls
-from raymill.data.loading import Loaded, Loader, Step, Stream, chunks
+from raymill.data.loading import Chunk, Loader, Step, Stream, prefetch
 from raymill.errors import InputError
 
 # Ray Data plans all of a Dataset's tasks before it runs one.
@@ -25,7 +22,7 @@ _BUFFERED_BYTES = 64 << 20
 _ALIGNMENT = 16
 
 
-def _encode(chunk: list[Loaded]) -> pa.Table:
+def _encode(chunk: Chunk) -> pa.Table:
     """One row: all arrays in one buffer, which the worker then reads in the object store without a copy."""
     pieces, size = [np.zeros(0, np.uint8)], 0
 
@@ -43,7 +40,7 @@ def _encode(chunk: list[Loaded]) -> pa.Table:
     return pa.table({"header": [header], "content": pa.LargeListArray.from_arrays([0, size], np.concatenate(pieces))})
 
 
-def _decode(table: pa.Table) -> list[Loaded]:
+def _decode(table: pa.Table) -> Chunk:
     content = table["content"][0].values.to_numpy()
 
     def step(fields: dict[str, Any]) -> Step:
@@ -68,7 +65,7 @@ def _read(loader: "ray.ObjectRef[Loader]", steps: range) -> Iterator[pa.Table]:
     yield _encode(_fetch(loader).load(steps))
 
 
-def _tables(loader: Loader, parts: list[range]) -> Iterator[pa.Table]:
+def _read_with_ray(loader: Loader, parts: list[range]) -> Iterator[Chunk]:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     shared, here = ray.put(loader), {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     context = ray.data.DataContext.get_current()
@@ -80,41 +77,9 @@ def _tables(loader: Loader, parts: list[range]) -> Iterator[pa.Table]:
     for at in range(0, len(parts), _CHUNKS_PER_DATASET):
         reads = [partial(_read, shared, part) for part in parts[at : at + _CHUNKS_PER_DATASET]]
         dataset = from_calls(reads, num_cpus=0, concurrency=min(_READERS, len(reads)), label_selector=here)
-        yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-
-
-def _pump(tables: Iterator[pa.Table], ready: "queue.Queue[Any]", closed: threading.Event) -> None:
-    def offer(item: object) -> None:
-        while not closed.is_set():
-            with suppress(queue.Full):
-                return ready.put(item, timeout=0.2)
-        return None
-
-    try:
-        for table in tables:
-            offer(_decode(table))
-            if closed.is_set():
-                return
-        offer(None)
-    except Exception as error:
-        offer(error)
+        yield from map(_decode, dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
 
 
 def stream(loader: Loader, steps: range) -> Stream:
-    """The steps in order. The first is read here, which says how many make a task."""
-    (first,) = loader.load(steps[:1])
-    if isinstance(first, InputError):
-        yield first
-        return
-    ready: queue.Queue[Any] = queue.Queue(1)
-    closed = threading.Event()
-    tables = _tables(loader, list(chunks(steps[1:], loader.chunk_steps(first))))
-    threading.Thread(target=_pump, args=(tables, ready, closed), name="raymill-stream", daemon=True).start()
-    try:
-        yield first
-        while (loaded := ready.get()) is not None:
-            if isinstance(loaded, Exception):
-                raise loaded
-            yield from loaded
-    finally:
-        closed.set()
+    """The steps in order. Closing it does not wait for Ray Data, which may be stuck after a node was lost."""
+    return prefetch(loader, steps, _read_with_ray, wait=False)

@@ -15,7 +15,7 @@ _CACHE_ENTRY = re.compile(r"cache/[0-9a-f]{32}/.*")
 _RUN_ENTRY = re.compile(
     r"(checkpoints|model(-\d+)?|rungs|tensorboard|wandb|trials/\d{4,})/.*"
     r"|export(-\d+)?/[^/]*\.(json|txt|jinja|safetensors|onnx|npy)"
-    r"|(config|best)\.yaml|(metrics|trials)\.csv|(summary|profile|trackers|point|data_files)\.json|report\.html"
+    r"|(config|best)\.yaml|(metrics|trials)\.csv|(summary|profile|trackers|point|data_files|execution)\.json|report\.html"
 )
 
 
