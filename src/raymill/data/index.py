@@ -26,7 +26,7 @@ from raymill.formats.tables import number_lines
 # Raise it when the meaning of a cached column changes: older entries are then built again.
 CACHE_VERSION = 2
 # Of the rules by which files become examples. A run keeps the version with which it began, and so its data order.
-VERSION = 2
+VERSION = 3
 # Below this much data, starting processes costs more than they save.
 PARALLEL_FROM_BYTES = 32 << 20
 

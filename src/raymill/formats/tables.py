@@ -1,11 +1,12 @@
-"""Records of parquet and JSONL files, in slices that separate processes can read."""
+"""The one reader of records: JSONL, JSON, CSV, TSV, parquet and Arrow, in slices that separate processes can read."""
 
 import codecs
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -13,10 +14,14 @@ import pyarrow.parquet as pq
 
 from raymill import storage
 from raymill.errors import InputError, blame
+from raymill.formats import walkers
+from raymill.formats.walkers import MAX_RECORD_BYTES
 
 LINES = (".jsonl", ".ndjson")
-SUFFIXES = (*LINES, ".parquet")
-MAX_RECORD_BYTES = 64 << 20
+_WALKERS: dict[str, Any] = {".json": walkers.json_values, ".arrow": walkers.arrow_batches}
+_WALKERS |= dict.fromkeys((".csv", ".tsv"), walkers.csv_rows)
+SUFFIXES = (*LINES, ".parquet", *_WALKERS)
+_BATCH_ROWS = 1024
 SLICE_BYTES = 16 << 20
 _UNNUMBERED = re.compile(r"\0([^\0]+)\0(\d+)\0(\d+)\0")
 
@@ -30,7 +35,8 @@ class Slice:
 
     location: str
 
-    def records(self, columns: Sequence[str]) -> Iterator[tuple[int, Record]]:
+    def records(self, columns: Sequence[str], raw: bool = False) -> Iterator[tuple[int, Record]]:
+        """Other columns may be null. With `raw`, nested values are as Arrow holds them, and not as they were written."""
         raise NotImplementedError
 
     def where(self, number: int) -> str:
@@ -44,10 +50,10 @@ class _Lines(Slice):
     start: int
     stop: int
 
-    def records(self, columns: Sequence[str]) -> Iterator[tuple[int, Record]]:
-        with storage.open_input(self.location) as raw:
-            raw.seek(max(0, self.start - 1))
-            file = io.BufferedReader(raw, 1 << 20)
+    def records(self, columns: Sequence[str], raw: bool = False) -> Iterator[tuple[int, Record]]:
+        with storage.open_input(self.location) as unbuffered:
+            unbuffered.seek(max(0, self.start - 1))
+            file = io.BufferedReader(unbuffered, 1 << 20)
             at = max(0, self.start - 1)
             number = 0
             while at < self.stop and (line := file.readline(MAX_RECORD_BYTES + 1)):
@@ -81,7 +87,7 @@ def number_lines(messages: Sequence[str]) -> list[str]:
 
 
 def _as_record(value: Any) -> Record:
-    return value if isinstance(value, dict) else InputError(f"should be a JSON object, not {value!r:.40}")
+    return value if isinstance(value, dict | InputError) else InputError(f"should be a JSON object, not {value!r:.40}")
 
 
 def _parse_line(line: bytes) -> Record:
@@ -98,24 +104,82 @@ def _parse_line(line: bytes) -> Record:
 
 
 @dataclass(frozen=True)
+class _Walked(Slice):
+    """The records in a range of bytes, in a format whose records can be found only by walking from the start."""
+
+    walk: Callable[[Any, int], Iterator[tuple[int, int, Any]]]  # see `walkers`
+    start: int
+    stop: int
+    first: int
+
+    def records(self, columns: Sequence[str], raw: bool = False) -> Iterator[tuple[int, Record]]:
+        number = 0
+        with storage.open_input(self.location) as file, _damage(self.location):
+            for end, count, value in self.walk(file, self.start):
+                if isinstance(value, pa.RecordBatch):
+                    yield from enumerate(_rows(value, value.schema.names, columns, raw), number)
+                elif value is not walkers.NOTHING:
+                    yield number, _as_record(value)
+                number += count
+                if end >= self.stop:
+                    return
+
+    def where(self, number: int) -> str:
+        return f"{self.location}: {'record' if self.walk is walkers.json_values else 'row'} {self.first + number + 1}"
+
+
+def _walked(location: str, size: int, walk: Any) -> Iterator[Slice]:
+    start = first = count = 0
+    if size > SLICE_BYTES:
+        with storage.open_input(location) as file, _damage(location):
+            for end, more, _ in walk(file, 0):
+                count += more
+                if end - start >= SLICE_BYTES:
+                    yield _Walked(location, walk, start, end, first)
+                    start, first = end, count
+    yield _Walked(location, walk, start, size + 1, first)
+
+
+def _as_written(value: Any, kind: pa.DataType) -> Any:
+    """Arrow gives each object every key that any has, as null, and `datasets` keeps uneven values as JSON text."""
+    if isinstance(kind, pa.JsonType) and value is not None:
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {key: _as_written(item, kind[key].type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type") and not pa.types.is_primitive(kind.value_type):
+        return [_as_written(item, kind.value_type) for item in value]
+    return value
+
+
+def _rows(batch: pa.RecordBatch, names: Sequence[str], columns: Sequence[str], raw: bool) -> Iterator[Record]:
+    others = dict.fromkeys(names)  # not read, but a message may list them
+    batch = batch.select([name for name in batch.schema.names if name in columns])
+    batch.validate(full=True)
+    kinds = {field.name: field.type for field in batch.schema}
+    for start in range(0, len(batch), _BATCH_ROWS):
+        for row in batch.slice(start, _BATCH_ROWS).to_pylist():
+            yield others | (row if raw else {name: _as_written(row[name], kinds[name]) for name in row})
+
+
+@dataclass(frozen=True)
 class _RowGroups(Slice):
     groups: tuple[int, ...]
     first_row: int
 
-    def records(self, columns: Sequence[str]) -> Iterator[tuple[int, Record]]:
-        with storage.open_input(self.location) as raw, _damage(self.location):
-            file = pq.ParquetFile(raw, page_checksum_verification=True)
-            present = [column for column in dict.fromkeys(columns) if column in file.schema_arrow.names]
-            batches = file.iter_batches(1024, self.groups, present or file.schema_arrow.names[:1])
-            others = dict.fromkeys(file.schema_arrow.names)  # not read, but a message may list them
-            yield from enumerate(others | record for batch in batches for record in batch.to_pylist())
+    def records(self, columns: Sequence[str], raw: bool = False) -> Iterator[tuple[int, Record]]:
+        with storage.open_input(self.location) as content, _damage(self.location):
+            file = pq.ParquetFile(content, page_checksum_verification=True)
+            names = file.schema_arrow.names
+            present = [name for name in names if name in columns] or names[:1]
+            batches = file.iter_batches(_BATCH_ROWS, self.groups, present)
+            yield from enumerate(row for batch in batches for row in _rows(batch, names, present, raw))
 
     def where(self, number: int) -> str:
         return f"{self.location}: row {self.first_row + number + 1}"
 
 
 def _damage(location: str) -> Any:
-    return blame(f"{location}: not a readable table", pa.ArrowException, OSError, UnicodeDecodeError)
+    return blame(f"{location}: not a readable table", pa.ArrowException, OSError, ValueError, RecursionError)
 
 
 def _row_groups(location: str) -> Iterator[Slice]:
@@ -132,10 +196,15 @@ def _row_groups(location: str) -> Iterator[Slice]:
             groups, size, first_row = [], 0, rows
 
 
-def slices(location: str, size: int) -> list[Slice]:
-    if location.lower().endswith(".parquet"):
-        return list(_row_groups(location))
-    return [_Lines(location, start, min(start + SLICE_BYTES, size)) for start in range(0, size, SLICE_BYTES)]
+def slices(location: str, size: int, columns: Sequence[str] = ()) -> Iterator[Slice]:
+    """By the file's ending. The `columns` that are looked for tell a spreadsheet's header from a title above it."""
+    ending = "." + location.lower().rpartition(".")[2]
+    if ending == ".parquet":
+        return _row_groups(location)
+    if ending in _WALKERS:
+        walk = _WALKERS[ending]
+        return _walked(location, size, partial(walk, columns=columns) if walk is walkers.csv_rows else walk)
+    return (_Lines(location, start, min(start + SLICE_BYTES, size)) for start in range(0, size, SLICE_BYTES))
 
 
 def keys_of(record: dict[str, Any]) -> str:

@@ -12,10 +12,10 @@ from raymill.data.splits import by_name
 from raymill.errors import InputError
 from raymill.formats import tables
 from raymill.sources import pretokenized, songs, speech_corpus, text_files
-from raymill.sources.text import first_record
+from raymill.sources.shapes import first_record
 
 # `records` are examples in JSONL or parquet, `ids` are pretokenized, and `stream` is text that is cut into windows.
-type Kind = Literal["speech", "songs", "ids", "records", "stream"]
+type Kind = Literal["speech", "songs", "ids", "records", "chats", "stream"]
 
 # What Hugging Face's tools leave beside data.
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", songs.EVENT_LIST)
@@ -87,7 +87,7 @@ def find(indexer: Indexer, key: str, location: str, data: Data, preferred: Kind)
     records, plain = with_suffix(files, tables.SUFFIXES), with_suffix(files, (".txt",))
     first = first_record(records, [data.path_column, data.text_column, "messages", "completion"])
     # By the first record too, so that a speech corpus without its zips is not read as text.
-    by_names = preferred == "records" and (
+    by_names = preferred in ("records", "chats") and (
         with_suffix(speech_corpus.shards(files), (".zip",)) or data.path_column in first
     )
     if by_names or (indexer.version > 1 and data.path_column in first and data.text_column not in first):

@@ -121,7 +121,7 @@ def pieces(files: Sequence[DataFile], column: str, fraction: float, version: int
     small = fraction * sum(file.size for file in files)
     for number, file in enumerate(files):
         if file.name.lower().endswith(tables.SUFFIXES):
-            parts = tables.slices(file.location, file.size)
+            parts = list(tables.slices(file.location, file.size, [column]))
             found += [
                 Records(part, column, file.size // len(parts), fraction, at)
                 for at, part in enumerate(parts, len(found))

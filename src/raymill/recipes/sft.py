@@ -1,0 +1,80 @@
+"""The sft recipe: fine-tuning on chats."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, override
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from raymill.config import causal
+from raymill.config.schema import VARIES, Fraction, Location
+from raymill.data.examples import Corpus
+from raymill.data.index import Indexer
+from raymill.demos import sft as demo
+from raymill.recipes.causal import CausalRecipe
+
+_ADAPTER_LR = 5e-4
+_STEPS_PER_EPOCH = 32
+
+
+class Data(causal.Data):
+    max_length: Annotated[int, Field(ge=2)] = 2048
+    """The most tokens of a pack; fewer if an epoch would have under 32 steps. A longer chat gets a pack to itself."""
+
+
+class Lora(causal.Lora):
+    r: PositiveInt = 16
+    dropout: Fraction = 0.0
+    targets: Annotated[list[str], Field(min_length=1)] | None = Field(default=["all-linear"])
+
+
+class Model(causal.Pretrained):
+    name: str = "Qwen/Qwen3-0.6B"
+    lora: Lora | None = None
+
+
+class Train(causal.Train):
+    epochs: PositiveInt = 3
+    lr: PositiveFloat = Field(default=1e-4, json_schema_extra=VARIES)
+    """The peak learning rate. With an adapter, the default is 5e-4."""
+    schedule: Literal["constant", "linear", "cosine"] = "linear"
+    warmup: NonNegativeFloat = 0.05
+    decay_norms: bool = False
+
+
+class Generate(causal.Generate):
+    temperature: NonNegativeFloat = 0.0
+
+
+class Config(causal.Config):
+    output: Location = Field(default="runs/sft", validate_default=True)
+    data: Data
+    model: Model = Model()
+    train: Train = Train()
+    generate: Generate = Generate()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lr_of_an_adapter(cls, values: Any) -> Any:
+        model, train = (values.get(key, {}) if isinstance(values, dict) else None for key in ("model", "train"))
+        if isinstance(model, dict) and isinstance(train, dict) and model.get("lora") is not None:
+            return values | {"train": {"lr": _ADAPTER_LR} | train}
+        return values
+
+
+class Sft(CausalRecipe[Config]):
+    schema, prefers = Config, "chats"
+
+    @override
+    def index(self, indexer: Indexer) -> Corpus:
+        corpus = super().index(indexer)
+        train = corpus.train.sample(self.config.data.max_train_examples)
+        if train.pack_length:  # in full packs, a small data set would be a single step
+            room = int(train.lengths.sum()) // (_STEPS_PER_EPOCH * self.config.train.batch_size)
+            train.pack_length = max(1, min(train.pack_length, room))
+        return replace(corpus, train=train)
+
+    @classmethod
+    @override
+    def demo(cls, folder: Path) -> dict[str, Any]:
+        return demo.write(folder)
