@@ -93,8 +93,8 @@ import importlib, pkgutil, sys
 import raymill.cluster.stream, raymill.cluster.mailbox, raymill.prepare.seq2seq, raymill.sources
 for module in pkgutil.walk_packages(raymill.sources.__path__, "raymill.sources."):
     importlib.import_module(module.name)
-from raymill.sources.encoding import load_encoder
-assert "Hi" in load_encoder(sys.argv[1]).render([{"role": "user", "content": "Hi"}], True)
+from raymill.sources.chats import load_labeller
+assert "Hi" in load_labeller(sys.argv[1], None).template.render([{"role": "user", "content": "Hi"}], True)
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script, tiny.pretrained(tmp_path)], check=True)

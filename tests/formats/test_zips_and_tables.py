@@ -62,7 +62,7 @@ def test_slices_of_any_size_give_each_line_once_with_its_number(tmp_path_factory
     lines = ["" if text is None else json.dumps({"text": text}, ensure_ascii=False) for text in texts]
     path.write_bytes(newline.join(lines).encode())
     with mock.patch.object(tables, "SLICE_BYTES", size):
-        pieces = tables.slices(str(path), path.stat().st_size)
+        pieces = list(tables.slices(str(path), path.stat().st_size))
         found = [(piece.where(number), record["text"]) for piece in pieces for number, record in piece.records([])]
         found = list(zip(tables.number_lines([where for where, _ in found]), (text for _, text in found), strict=True))
     assert found == [(f"{path}: line {number}", text) for number, text in enumerate(texts, 1) if text is not None]

@@ -62,7 +62,7 @@ def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
         raise InputError(f"data.path: {data.path} holds no examples to train on{cause}")
     indexer.places = splits.outcome(indexer, data)
     indexer.notices.insert(0, splits.describe(indexer.places))
-    fingerprint = f"{indexer.fingerprint}-{digest(recipe.origin(corpus.assets))}" + f"-{VERSION}" * (
+    fingerprint = f"{indexer.fingerprint}-{digest(recipe.origin(corpus.assets))}" + f"-{indexer.version}" * (
         indexer.version > 1
     )
     val = corpus.val.sample(data.max_val_examples) if corpus.val else None

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -44,6 +45,8 @@ class Lora(config.Section):
 class Model(config.Model):
     overrides: dict[str, Any] = Field(default={})
     """Fields of the transformers config."""
+    chat_template: Annotated[str, AfterValidator(hub_name_or_location)] | None = None
+    """A Jinja file, or a model to take the chat template from. It is saved with the result."""
 
 
 class Pretrained(Model):
@@ -80,7 +83,13 @@ class Data(config.Data):
     max_length: Annotated[int, Field(ge=2)]
     """The tokens of a row."""
     text_column: str = "text"
-    """The column of a JSONL or parquet file that holds plain text."""
+    """The column that holds plain text."""
+    prompt_column: str = "prompt"
+    """The column that holds the prompt of a pair."""
+    completion_column: str = "completion"
+    """The column that holds its completion."""
+    chat: bool | None = None
+    """Whether a pair of strings goes through the chat template; by default only in sft, if there is a template."""
     locales: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(listed)] = None
     """The locales of a speech corpus to use; by default all."""
     path_column: str = "neucodec_path"
@@ -107,6 +116,8 @@ class Generate(config.Section):
     """The text to continue, when the command gives none."""
     chat: bool | None = None
     """Whether the prompt is a user's message to answer; by default, whether the model was trained on chats."""
+    system: str | None = None
+    """A system prompt for the chats that have none."""
     length: PositiveInt = 256
     """The most tokens to add."""
     temperature: NonNegativeFloat = 1.0

@@ -4,11 +4,14 @@ import fnmatch
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from urllib.parse import unquote
 
 from raymill import storage
 from raymill.errors import InputError
 from raymill.formats.zips import is_litter
 
+_HUB = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
 RUN_MARK = ".raymill-owner"  # in every run folder, which may lie inside the data folder
 # What raymill writes in a run folder. Whatever else lies there is the user's, and may be data.
 _CACHE_ENTRY = re.compile(r"cache/[0-9a-f]{32}/.*")
@@ -34,8 +37,34 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     return fnmatch.fnmatchcase(parts[0].lower(), pattern[0].lower()) and _matches(parts[1:], pattern[1:])
 
 
+def on_hub(location: str) -> bool:
+    return location.startswith("hf://")
+
+
+@cache
+def downloaded(location: str) -> str:
+    """For `hf://datasets/OWNER/NAME[@REVISION][/PATH]`, its place in Hugging Face's cache. Any other as it is."""
+    if not on_hub(location):
+        return location
+    import huggingface_hub
+
+    if not (parts := _HUB.fullmatch(location)):
+        raise InputError(f"{location} should be hf://datasets/OWNER/NAME, perhaps with @REVISION and a path")
+    repository, revision, path = parts[1], parts[2] and unquote(parts[2]), parts[3] or ""
+    # The hub's `*` matches slashes too, so these patterns take in all that ours does.
+    patterns = [pattern := path.replace("**/", "*"), f"{pattern}/*"] if path else None
+    try:
+        folder = huggingface_hub.snapshot_download(
+            repository, repo_type="dataset", revision=revision, allow_patterns=patterns
+        )
+    except Exception as error:  # those of its HTTP client have no base in common with its own
+        raise InputError(f"cannot download {location}: {' '.join(str(error).split())[:300]}") from error
+    return storage.join(str(folder), path).rstrip("/")
+
+
 def list_files(location: str, whole_runs_hidden: bool = False) -> list[DataFile]:
     """The file, those under the folder, or those that the glob matches, by name. None is hidden, or a run's."""
+    location = downloaded(location)
     if storage.exists(location) and not storage.is_folder(location):
         info = storage.stat(location)
         return [DataFile(location, info.size, info.modified_ns, storage.name(location))]
@@ -81,6 +110,6 @@ def find_files(location: str, suffixes: tuple[str, ...]) -> list[DataFile]:
 
 def nothing_at(location: str, suffixes: tuple[str, ...]) -> InputError:
     kind = f"{' or '.join(suffixes)} file".lstrip()
-    if not storage.exists(location):
+    if not storage.exists(place := downloaded(location)):
         return InputError(f"{location} does not exist, and matches no {kind}")
-    return InputError(f"{location} {'holds no' if storage.is_folder(location) else 'is no'} {kind}")
+    return InputError(f"{location} {'holds no' if storage.is_folder(place) else 'is no'} {kind}")

@@ -4,9 +4,9 @@ import hashlib
 import io
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -90,6 +90,7 @@ class Indexer:
         self.split: tuple[list[DataFile], list[DataFile]] | None = None  # the training and the validation files
         self.places: dict[str, list[str]] = {}  # where each file went in the end
         self.scanned: dict[tuple[DataFile, ...], str] = {}  # with their fingerprints
+        self.originals: dict[str, str] = {}  # the archives, by where in the cache they were unpacked
         self._mapper = mapper
         self._skip_bad = skip_bad
 
@@ -102,6 +103,8 @@ class Indexer:
 
     def find(self, key: str, location: str, suffixes: tuple[str, ...]) -> list[DataFile]:
         """The files of these kinds at the location that config key `key` names. There is at least one."""
+        if data_files.on_hub(location):  # other nodes may not see this machine's download
+            self._mapper = map_in_processes
         with blame(key, PermissionError):
             listed = data_files.list_files(location, whole_runs_hidden=self.version == 1)
             listed = [file for file in listed if not file.location.startswith(storage.join(self.cache, ""))]
@@ -141,7 +144,8 @@ class Indexer:
             if stored := self._load(folder):
                 break
         else:
-            stored = self._build(folder, tasks(), files)
+            with self.naming_originals():
+                stored = self._build(folder, tasks(), files)
         notes = json.loads(stored.pop("notes").tobytes())
         self.reject(notes["problems"])
         return Index(stored, [_written(folder, number) for number in range(notes["tasks"])])
@@ -150,9 +154,24 @@ class Indexer:
         """Where something may be kept. Only the last is written to."""
         return [storage.join(cache, digest(key)) for cache in (self._earlier, self.cache) if cache]
 
+    def original(self, text: str) -> str:
+        """A location or a message, with each unpacked copy named as the user knows it."""
+        for copy in self.originals if "/part-" in text else ():
+            text = text.replace(copy, self.originals[copy])
+        return text
+
+    @contextmanager
+    def naming_originals(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if (message := self.original(str(error))) == str(error):
+                raise
+            raise InputError(message) from error
+
     def reject(self, problems: Sequence[str]) -> None:
         """Refuses bad records, or counts them under `data.skip_bad`."""
-        if problems and not self._skip_bad:
+        if (problems := list(map(self.original, problems))) and not self._skip_bad:
             raise BadRecords(problems)
         self.skipped += problems
 

@@ -25,7 +25,7 @@ _DESCRIPTIONS = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|(dataset(_infos?|_dict)?|state|prepare|raymill-shards|_dadagp_all_\w+)\.json"
     r"|manifest\.jsonl|vocab\.txt|token_id_map\.npy"
 )
-_DATA = re.compile(r"\.(jsonl?|ndjson|parquet|arrow|npz|te?xt|tfrec\w*|records?)\b|-of-\d")
+_DATA = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|npz|te?xt|tfrec\w*|records?)\b|-of-\d")
 _NAMED = 3
 
 
@@ -127,9 +127,9 @@ def outcome(indexer: Indexer, data: Data) -> dict[str, list[str]]:
     read += [] if indexer.split else [file for files in indexer.found.values() for file in files]
     others = {file.location for file in indexer.listed if not _DESCRIPTIONS.fullmatch(storage.name(file.name).lower())}
     return {
-        "training": list(dict.fromkeys(file.location for file in train)),
-        "validation": list(dict.fromkeys(file.location for file in val)),
-        "left out": sorted(others - {file.location for file in read}),
+        "training": list(dict.fromkeys(indexer.original(file.location) for file in train)),
+        "validation": list(dict.fromkeys(indexer.original(file.location) for file in val)),
+        "left out": sorted(map(indexer.original, others - {file.location for file in read})),
     }
 
 

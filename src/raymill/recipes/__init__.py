@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from raymill.engine.recipe import Recipe
 
 BUILT_IN = {
+    "sft": "raymill.recipes.sft:Sft",
     "multipack": "raymill.recipes.multipack:Multipack",
     "distill": "raymill.recipes.distill:Distill",
     "lora": "raymill.recipes.lora:Lora",

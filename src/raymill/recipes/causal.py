@@ -1,10 +1,11 @@
-"""What multipack, lora and gpt have in common."""
+"""What sft, multipack, lora and gpt have in common."""
 
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, override
@@ -23,6 +24,7 @@ from raymill.engine.hardware import DTYPES
 from raymill.engine.recipe import Goal, Recipe, Scores, Scoring
 from raymill.errors import InputError, blame
 from raymill.models.causal import (
+    chat_tokens,
     composing,
     prompts,
     quantization,
@@ -38,13 +40,30 @@ from raymill.recipes.token_data import TokenData
 from raymill.run.folder import RunFolder
 from raymill.sources import discovery
 from raymill.sources.encoding import load_encoder
+from raymill.sources.shapes import Columns
 from raymill.sources.tokens import token_ids
 
 _LEAST_ADDED_RATE, _PREVIEW_TOKENS = 1e-3, 48
 _TRIED_WHOLE = 200_000_000  # parameters up to which the weights too are written before the first step
 _NO_EFFECT_ON_LOGITS = re.compile(r".*(dropout|drop|_aux_loss_coef|_token_id)|use_cache|output_router_logits")
-_CHOOSING_KEYS = ("data.text_column", "data.path_column", "data.transcript_column", "data.locales", "data.genres")
-_TOKENIZER_KEYS = ("model.name", "model.init_from", "data.merges", "data.tokenizer", "data.extend_tokenizer")
+_CHOOSING_KEYS = (
+    "data.prompt_column",
+    "data.completion_column",
+    "data.chat",
+    "data.text_column",
+    "data.path_column",
+    "data.transcript_column",
+    "data.locales",
+    "data.genres",
+)
+_TOKENIZER_KEYS = (
+    "model.chat_template",
+    "model.name",
+    "model.init_from",
+    "data.merges",
+    "data.tokenizer",
+    "data.extend_tokenizer",
+)
 
 
 def _refuse_overrides(overrides: Mapping[str, Any], changed: ModelSpec, original: ModelSpec) -> None:
@@ -117,7 +136,37 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
     @override
     def index(self, indexer: Indexer) -> Corpus:
         data = TokenData(indexer, self.config.data, self.prefers)
-        return data.corpus(found := data.choose(), self.spec_for(indexer, found))
+        spec = self.spec_for(indexer, found := data.choose())
+        if indexer.version > 2:
+            self._choose_template(spec)
+        train, val = data.examples(found, spec)
+        if not self._adapter():  # which has chosen its own
+            self._choose_trained_tokens(spec)
+        return Corpus(train, val, indexer.share(spec.write))
+
+    def _choose_template(self, spec: ModelSpec) -> None:
+        model = self.config.model
+        if model.chat_template and (model.init_from or not self.start):  # a trained model has it already
+            chat_tokens.use_template(spec, model.chat_template)
+        if "strftime_now" in str(spec.tokenizer.chat_template):  # a run that resumes tomorrow needs the same examples
+            stored = RunFolder(self.config.output).sound_asset(NOTES) or {}
+            spec.notes["today"] = stored.get("today") or date.today().isoformat()
+
+    def _choose_trained_tokens(self, spec: ModelSpec) -> None:
+        """An adapter also trains the embeddings of the template's control tokens that its base has never learnt."""
+        spec.notes.pop("trained_tokens", None)
+        if getattr(self.config.model, "lora", None) and "stop_tokens" in spec.notes and (base := self._base()):
+            written = [
+                token
+                for text, token in spec.tokenizer.get_added_vocab().items()
+                if text.strip() and text in str(spec.tokenizer.chat_template)
+            ]
+            tokens = [
+                token
+                for token in sorted({*written, *spec.notes["stop_tokens"]})
+                if token < spec.notes.get("added_from", math.inf)
+            ]
+            spec.notes["trained_tokens"] = chat_tokens.untrained(base, spec.notes.get("revision", "main"), tokens)
 
     @override
     def validation(self, indexer: Indexer, location: str) -> Examples:
@@ -137,8 +186,11 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         model.original = base
         if getattr(self.config.model, "quantize", None):
             quantization.quantize(model.blocks)
-        if (first := model.notes.get("added_from")) is not None:
-            vocabulary.split(lm, first)
+        first, replaced = model.notes.get("added_from"), model.notes.get("trained_tokens", []) if lora else []
+        if first is not None or replaced:
+            vocabulary.split(lm, first, replaced)
+        if stops := model.notes.get("stop_tokens"):
+            lm.generation_config.eos_token_id = [*model.end_tokens, *stops]
         return model
 
     @override
@@ -263,4 +315,5 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
             raise InputError("--output: this model's result is printed")
         if "speech" in model.notes:
             return transcription.transcribe_files(model, inputs)
-        return (sampling.continue_text(model, prompt, keys) for prompt in prompts.read(inputs) or [keys.prompt])
+        asked = prompts.read(inputs, Columns.of(self.config.data, sampling.is_chat(model, keys))) or [keys.prompt]
+        return (sampling.continue_text(model, prompt, keys, echo=self.prefers != "chats") for prompt in asked)

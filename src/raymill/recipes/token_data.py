@@ -7,14 +7,16 @@ import numpy as np
 
 from raymill.config.causal import Data
 from raymill.data import splits
-from raymill.data.examples import Corpus, Examples, split
+from raymill.data.examples import Examples, split
 from raymill.data.files import DataFile
 from raymill.data.index import Indexer
 from raymill.errors import InputError
 from raymill.models.causal import composing, event_tokens
 from raymill.models.causal.spec import ModelSpec
-from raymill.sources import discovery, pretokenized, song_blocks, songs, speech, speech_corpus, text
+from raymill.sources import discovery, labels_v2, pretokenized, song_blocks, songs, speech, speech_corpus, text
 from raymill.sources.encoding import Encoder, plain_backend
+from raymill.sources.shapes import Columns
+from raymill.sources.templates import Template
 from raymill.sources.windows import Stream, StreamSettings, Windows, index_streams
 
 
@@ -24,7 +26,8 @@ class TokenData:
         self._found: dict[str, discovery.Found] = {}
 
     def _find(self, key: str, location: str) -> tuple[splits.Files, splits.Files]:
-        found = self._found[key] = discovery.find(self.indexer, key, location, self.data, self._preferred)
+        with self.indexer.naming_originals():
+            found = self._found[key] = discovery.find(self.indexer, key, location, self.data, self._preferred)
         if not (found.train or (found.val and key != "data.path")):
             genres = f" of data.genres ({', '.join(self.data.genres)})" if self.data.genres else ""
             raise InputError(
@@ -36,8 +39,8 @@ class TokenData:
         train, val = splits.choose(self.indexer, self.data, self._find)
         return replace(self._found["data.path"], train=train, val=val)
 
-    def corpus(self, found: discovery.Found, spec: ModelSpec) -> Corpus:
-        """`source` gets the tokens that the data adds, and notes on what it is trained on."""
+    def examples(self, found: discovery.Found, spec: ModelSpec) -> tuple[Examples, Examples | None]:
+        """For training and for validation. `spec` gets the tokens that the data adds, and notes on what it is trained on."""
         data, val_kind = self.data, self._found.get("data.val_path", found).kind
         if data.extend_tokenizer:
             self._add_events(found if val_kind == "songs" else replace(found, val=[]), spec)
@@ -55,8 +58,7 @@ class TokenData:
                 first = spec.tokenizer.decode(train.read(np.array([0]), 0)[0][:-1], skip_special_tokens=True)
                 spec.notes["first_events"] = composing.header(first.split())
             train, val = split(train, fraction, groups)
-        val = self._validation(val_kind, found.val, spec) if found.val else val
-        return Corpus(train, val, self.indexer.share(spec.write))
+        return train, self._validation(val_kind, found.val, spec) if found.val else val
 
     def validation(self, location: str, spec: ModelSpec) -> Examples:
         files = splits.validation_files(self.indexer, self._find, "--data", location)
@@ -92,10 +94,19 @@ class TokenData:
             return song_blocks.index_songs(
                 indexer, files, song_blocks.BlockSettings(tokenizer, data.text_column, length, *marks)
             )
-        spec.notes.setdefault("chat", text.holds_chats(files))
-        examples, documents = text.index_text(
-            indexer, files, text.TextSettings(tokenizer, data.text_column, length, context, indexer.version)
+        chat = self._preferred == "chats" and bool(spec.tokenizer.chat_template) if data.chat is None else data.chat
+        today = spec.notes.get("today")
+        examples, documents, shapes = text.index_text(
+            indexer,
+            files,
+            text.TextSettings(tokenizer, Columns.of(data, chat), today, length, context, indexer.version),
         )
+        if shapes:
+            indexer.notices.append(f"records hold {'; '.join(shapes)}")
+        if any(shapes.values()):
+            stops = Template(Encoder.of(spec.tokenizer)).stop_ids
+            spec.notes["stop_tokens"] = sorted({*spec.notes.get("stop_tokens", ()), *stops})
+        spec.notes.setdefault("chat", any(shapes.values()) if indexer.version > 2 else labels_v2.holds_chats(files))
         return replace(examples, pack_length=data.max_length), documents
 
     def _streams(self, files: Sequence[DataFile], fraction: float, spec: ModelSpec) -> list[Stream]:

@@ -42,7 +42,14 @@ class Labeller:
         """What a model is given to answer the chat."""
         fitted = self.template.fitted(chat)
         text = self.template.render(fitted.messages, True, fitted)
-        self._check(Chat([*fitted.messages, {"role": "assistant", "content": "a"}], [len(chat.messages)], fitted.tools, fitted.options))
+        self._check(
+            Chat(
+                [*fitted.messages, {"role": "assistant", "content": "a"}],
+                [len(chat.messages)],
+                fitted.tools,
+                fitted.options,
+            )
+        )
         return self.template.control.ids([text])[text]
 
     def threads(self, chat: Chat, context: int | None = None) -> list[Thread]:
@@ -85,7 +92,9 @@ class Labeller:
     def _check(self, chat: Chat) -> None:
         """Refuses what the template would leave out, by rendering a chat of the same outline with a mark for each text."""
         messages = chat.messages[: chat.learnt[-1] + 1]
-        outline = [(m["role"], not m["content"], "reasoning_content" in m, len(m.get("tool_calls", ()))) for m in messages]
+        outline = [
+            (m["role"], not m["content"], "reasoning_content" in m, len(m.get("tool_calls", ()))) for m in messages
+        ]
         if (key := (*outline, *chat.learnt, bool(chat.tools), repr(chat.options))) in self._checked:
             return
         wanted: dict[str, str] = {}
@@ -96,9 +105,15 @@ class Labeller:
 
         made_up: list[Message] = []
         for at, (role, empty, thinks, calls) in enumerate(outline):
-            what = f"the {role}'s message" if role != "assistant" else "the assistant's text" + " beside a tool call" * bool(calls)
+            what = (
+                f"the {role}'s message"
+                if role != "assistant"
+                else "the assistant's text" + " beside a tool call" * bool(calls)
+            )
             made_up.append({"role": role, "content": "" if empty else mark(at, "text", what)})
-            made_up[-1] |= dict.fromkeys(("reasoning_content", "thinking"), "Hm.") if thinks and at in chat.learnt else {}
+            made_up[-1] |= (
+                dict.fromkeys(("reasoning_content", "thinking"), "Hm.") if thinks and at in chat.learnt else {}
+            )
             made_up[-1] |= {"name": "f", "tool_call_id": "call00001"} if role == "tool" else {}
             if calls:
                 what = "a tool call" + " beside another" * (calls > 1)
@@ -128,7 +143,9 @@ class Labeller:
             lead = turn.stop
         return pieces
 
-    def _labelled(self, thread: list[tuple[list[str], list[str], Turn]], known: dict[str, list[int]]) -> list[np.ndarray]:
+    def _labelled(
+        self, thread: list[tuple[list[str], list[str], Turn]], known: dict[str, list[int]]
+    ) -> list[np.ndarray]:
         examples: list[np.ndarray] = []
         ids: list[int] = []
         spans: list[slice] = []
@@ -154,5 +171,3 @@ def _example(ids: list[int], labelled: list[slice]) -> np.ndarray:
     for span in labelled:
         example[span] = tokens[span]
     return example
-
-

@@ -17,8 +17,12 @@ class ControlTokens:
 
     def __init__(self, encoder: Encoder, template: str) -> None:
         self._encoder = encoder
-        added = [token for token in encoder.backend.get_added_tokens_decoder().values() if len(token.content.strip()) > 1]
-        written = [token for token in added if token.content in template or token.content == encoder.tokenizer.eos_token]
+        added = [
+            token for token in encoder.backend.get_added_tokens_decoder().values() if len(token.content.strip()) > 1
+        ]
+        written = [
+            token for token in added if token.content in template or token.content == encoder.tokenizer.eos_token
+        ]
         self._tokens = {token.content for token in [*written, *(token for token in added if token.special)]}
         self._lengths = sorted(set(map(len, self._tokens)), reverse=True)
         self._starts = re.compile(f"[{re.escape(''.join({token[0] for token in self._tokens}))}{BREAK}]")
@@ -52,6 +56,8 @@ class ControlTokens:
         encoder, distinct = self._encoder, list(set(texts))
         firsts = (encoder.following if following else encoder.ids)([text.partition(BREAK)[0] for text in distinct])
         return {
-            text: ids + [token for part in encoder.following(text.split(BREAK)[1:]) for token in part] if BREAK in text else ids
+            text: ids + [token for part in encoder.following(text.split(BREAK)[1:]) for token in part]
+            if BREAK in text
+            else ids
             for text, ids in zip(distinct, firsts, strict=True)
         }

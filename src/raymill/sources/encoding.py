@@ -1,7 +1,5 @@
 """Text to tokens: documents, and prompts with their completions."""
 
-import json
-import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -11,8 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from raymill import storage
-from raymill.errors import InputError, blame
-from raymill.formats.tables import keys_of, text_field
+from raymill.errors import blame
 
 # Text is tokenized behind the first of these with which it does not merge.
 _ANCHORS = ("\n", "0", "a", "")
@@ -96,7 +93,9 @@ class Encoder:
         for anchor in _ANCHORS:
             if left := [text for text in texts if text not in found]:
                 own, *joined = self.ids([anchor, *(anchor + text for text in left)])
-                found |= {text: ids[len(own) :] for text, ids in zip(left, joined, strict=True) if ids[: len(own)] == own}
+                found |= {
+                    text: ids[len(own) :] for text, ids in zip(left, joined, strict=True) if ids[: len(own)] == own
+                }
         return [found[text] for text in texts]
 
     def prompts(self, texts: Sequence[str]) -> list[list[int]]:

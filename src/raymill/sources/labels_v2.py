@@ -40,7 +40,9 @@ def _without_nulls(value: Any, depth: int = 0) -> Any:
 def _messages(value: Any) -> list[dict[str, Any]]:
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise InputError("should hold a list of messages")
-    messages = [each | {"content": each.get("content", "")} if "tool_calls" in each else each for each in _without_nulls(value)]
+    messages = [
+        each | {"content": each.get("content", "")} if "tool_calls" in each else each for each in _without_nulls(value)
+    ]
     for message in messages:
         text_field(message, "content")
         if text_field(message, "role") not in _ROLES:
@@ -63,7 +65,9 @@ def _chat(encoder: Encoder, messages: list[dict[str, Any]], first: int, tools: A
         start, tail = len(os.path.commonprefix([before, text])), after.lstrip()  # noqa: RUF071 (these are no paths)
         if at and text.startswith(prompt := render(messages[:at], True)) and prompt != render(messages[:at]):
             start = min(start, len(prompt))
-        return start, len(text) - len(tail) + max((len(mark) for mark in encoder.specials if tail.startswith(mark)), default=0)
+        return start, len(text) - len(tail) + max(
+            (len(mark) for mark in encoder.specials if tail.startswith(mark)), default=0
+        )
 
     if not (turns := [at for at in range(first, len(messages)) if messages[at]["role"] == "assistant"]):
         raise InputError("has no assistant turn to learn from")

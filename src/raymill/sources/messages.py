@@ -88,7 +88,10 @@ def _message(raw: Any, numbers: Iterator[int]) -> tuple[Message, bool]:
     if not isinstance(raw, dict):
         raise InputError(f"should be a JSON object with `role` and `content`, not {raw!r:.40}")
     raw = {key: value for key, value in raw.items() if value is not None}
-    said, key = text_field(raw, "from" if "from" in raw else "role").strip().lower(), "value" if "value" in raw else "content"
+    said, key = (
+        text_field(raw, "from" if "from" in raw else "role").strip().lower(),
+        "value" if "value" in raw else "content",
+    )
     if said not in _ROLES:
         raise InputError(f"the role {said!r:.40} is none of system, developer, user, assistant, tool")
     role, content = _ROLES[said], raw.get(key)
@@ -99,7 +102,9 @@ def _message(raw: Any, numbers: Iterator[int]) -> tuple[Message, bool]:
     if said == "function_call" or (content is None and (calls or thought)):
         content = ""
     elif isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        if other := [part["type"] for part in content if part["type"] not in ("text", "input_text", "output_text", "thinking")]:
+        if other := [
+            part["type"] for part in content if part["type"] not in ("text", "input_text", "output_text", "thinking")
+        ]:
             raise InputError(f"has a part of type {other[0]!r:.40}, and only text is trained on")
         thought += "".join(text_field(part, "thinking") for part in content if part["type"] == "thinking")
         content = "".join(text_field(part, "text") for part in content if part["type"] != "thinking")

@@ -50,14 +50,14 @@ class Columns:
         return [self.text, self.prompt, self.completion, *others]
 
     @property
-    def _renamed(self) -> bool:
+    def renamed(self) -> bool:
         return (self.prompt, self.completion) != ("prompt", "completion")
 
     def shape(self, record: dict[str, Any], answered: bool = True) -> str | None:
         """The column that gives a record its shape. Unless it has to be `answered`, a prompt alone will do."""
         pair = self.completion if answered else self.prompt
-        if self._renamed or self.text != "text":
-            columns = [pair if self._renamed else self.text]
+        if self.renamed or self.text != "text":
+            columns = [pair if self.renamed else self.text]
         else:
             # Many sets repeat their chats, formatted, in `text`. That is what is read unless chats are asked for.
             others = [*_CHAT_COLUMNS[1:], *["instruction"] * ("output" in record or not answered)]
@@ -67,7 +67,7 @@ class Columns:
         return next((column for column in present if record[column] not in (None, "")), present[0] if present else None)
 
     def _is_pair(self, column: str | None) -> bool:
-        return column in (self.prompt, self.completion) and (self._renamed or column != self.text)
+        return column in (self.prompt, self.completion) and (self.renamed or column != self.text)
 
     def describe(self, record: dict[str, Any]) -> str:
         if self._is_pair(column := self.shape(record)):
@@ -84,7 +84,7 @@ class Columns:
         pair = f"`{self.prompt}` with `{self.completion}`"
         others = f", `messages`, `conversations`, `instruction` with `output`, or {pair}" * (self.text == "text")
         return InputError(
-            f"has no {pair if self._renamed else f'`{self.text}`{others}'}; {keys_of(record)}. "
+            f"has no {pair if self.renamed else f'`{self.text}`{others}'}; {keys_of(record)}. "
             "Name two of them as data.prompt_column and data.completion_column, or one as data.text_column"
         )
 

@@ -10,9 +10,9 @@ from typing import Any
 import ijson
 
 from raymill import storage
-from raymill.data.files import DataFile
+from raymill.data.files import DataFile, with_suffix
 from raymill.errors import InputError, blame
-from raymill.formats.tables import text_field
+from raymill.formats import tables
 
 METADATA, EVENT_LIST = "_dadagp_all_metadata.json", "_dadagp_all_tokens.json"
 MEASURE, END = "new_measure", "end"
@@ -39,7 +39,7 @@ def _json(location: str, opening: bytes) -> Iterator[Any]:
         head = file.read(1 << 12)
         file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
         if not head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(opening) or b"\0" in head:
-            kind = "list; name a file of JSON lines .jsonl" if opening == b"[" else "object"
+            kind = "list" if opening == b"[" else "object"
             raise InputError(f"{location}: should be UTF-8, and hold one JSON {kind}")
         try:
             yield file
@@ -72,37 +72,36 @@ class SongFiles:
 
 @dataclass(frozen=True)
 class SongList:
-    """A JSON list of records, each with a song or a part of one, its events joined by spaces."""
+    """Part of a JSON list of records, each with a song or a part of one, its events joined by spaces."""
 
-    location: str
+    piece: tables.Slice
     column: str
 
     def songs(self, problems: list[str]) -> Iterator[tuple[str, list[str]]]:
-        with _json(self.location, b"[") as file:
-            for number, record in enumerate(ijson.items(file, "item"), 1):
-                where = f"{self.location}: record {number}"
-                try:
-                    if not isinstance(record, dict):
-                        raise InputError(f"should be a JSON object, not {record!r:.40}")
-                    events = text_field(record, self.column).split()
-                except InputError as error:
-                    problems.append(f"{where}: {error}")
-                    continue
-                yield where, events
+        for number, record in self.piece.records([self.column]):
+            try:
+                if isinstance(record, InputError):
+                    raise record
+                yield self.piece.where(number), tables.text_field(record, self.column).split()
+            except InputError as error:
+                problems.append(f"{self.piece.where(number)}: {error}")
 
 
 type Songs = SongFiles | SongList
 
 
 def in_groups(files: Sequence[DataFile], column: str) -> list[Songs]:
-    lists = {file: SongList(file.location, column) for file in files if file.name.lower().endswith(".json")}
+    lists = {file: tables.slices(file.location, file.size) for file in with_suffix(files, (".json",))}
     groups: dict[int, list[str]] = {}
     size = 0
     for file in files:
         if file not in lists:
             groups.setdefault(size // _GROUP_BYTES, []).append(file.location)
             size += file.size
-    return [*lists.values(), *map(SongFiles, groups.values())]
+    return [
+        *(SongList(piece, column) for pieces in lists.values() for piece in pieces),
+        *map(SongFiles, groups.values()),
+    ]
 
 
 def listed_events(file: DataFile) -> list[str]:

@@ -65,12 +65,16 @@ class Template:
     def render(self, messages: list[Message], prompting: bool, chat: Chat | None = None) -> str:
         """With the tools and options of `chat`."""
         tools, options = (chat.tools, chat.options) if chat else (None, {})
-        variables = self._variables | options | {"messages": messages, "tools": tools, "add_generation_prompt": prompting}
+        variables = (
+            self._variables | options | {"messages": messages, "tools": tools, "add_generation_prompt": prompting}
+        )
         template = self._compiled[bool(tools)]
         try:
             text = "".join(template.root_render_func(template.new_context(variables, shared=True)))
         except Exception as error:  # a template is a program, and can fail in any way
-            raise InputError(f"the chat template refuses it ({error!s:.300}); mend it, or set model.chat_template") from error
+            raise InputError(
+                f"the chat template refuses it ({error!s:.300}); mend it, or set model.chat_template"
+            ) from error
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -92,11 +96,15 @@ class Template:
             return message
         if "reasoning_content" in message:
             if not self._has_thought_field and "</think>" in self._source:
-                message["content"] = f"<think>\n{message.pop('reasoning_content').strip()}\n</think>\n\n{message['content']}"
+                message["content"] = (
+                    f"<think>\n{message.pop('reasoning_content').strip()}\n</think>\n\n{message['content']}"
+                )
         elif "</think>" in original["content"] and (inline := _THOUGHT.match(original["content"])):
             opening, thought, answer = inline[1], escape(inline[2]), escape(inline[3])
             if self._has_thought_field:
-                message |= {"content": answer.lstrip()} | ({"reasoning_content": thought.strip()} if thought.strip() else {})
+                message |= {"content": answer.lstrip()} | (
+                    {"reasoning_content": thought.strip()} if thought.strip() else {}
+                )
             else:
                 message["content"] = f"{opening}{thought}</think>{answer}"
         return message | {"thinking": message["reasoning_content"]} if "reasoning_content" in message else message
@@ -129,15 +137,29 @@ class Template:
         """The token that ends a turn with tool calls."""
         calling = {"role": "assistant", "content": "", "tool_calls": [made_up_call("f", _ANSWER)]}
         with suppress(InputError, IndexError):
-            last, followed = self._after(calling, {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": "1"})
+            last, followed = self._after(
+                calling, {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": "1"}
+            )
             if self.stop not in last:
                 closes = self.stop in self._after(_PLAIN, _USER)[0]
-                return self.control.within(last)[-1] if closes else self.control.at(followed[len(last) :].lstrip(), 0) or self.stop
+                return (
+                    self.control.within(last)[-1]
+                    if closes
+                    else self.control.at(followed[len(last) :].lstrip(), 0) or self.stop
+                )
         return self.stop
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return list(map(self.encoder.backend.token_to_id, dict.fromkeys((self.stop, self.call_stop))))
 
     def turn(self, messages: list[Message], chat: Chat | None = None) -> tuple[str, str, str]:
         """For the last message: the prompt that inference would give, what the model should write, and its stop token."""
-        message, prompt, whole = messages[-1], self.render(messages[:-1], True, chat), self.render(messages, False, chat)
+        message, prompt, whole = (
+            messages[-1],
+            self.render(messages[:-1], True, chat),
+            self.render(messages, False, chat),
+        )
         text = whole[len(prompt) :] if whole.startswith(prompt) else self._realigned(messages, prompt, whole, chat)
         inline = _THOUGHT.match(message["content"]) if "</think>" in message["content"] else None
         thought, answer = inline.group(2, 3) if inline else (message.get("reasoning_content", ""), message["content"])
@@ -158,7 +180,11 @@ class Template:
         if not whole.startswith(context):  # earlier messages look different once a turn follows them
             before = self.render([*messages[:-1], _PLAIN], False, chat).rpartition(_ANSWER)[0]
             before = before[: _shared(before, whole)]
-            ends = (before.rfind(context[-size:]) + len(context[-size:]) for size in (32, 16, 8, 4) if context[-size:] in before)
+            ends = (
+                before.rfind(context[-size:]) + len(context[-size:])
+                for size in (32, 16, 8, 4)
+                if context[-size:] in before
+            )
             start = next(ends, len(before))
         opening = _UNIT.findall(prompt[len(context) :])
         same = _shared(opening, _UNIT.findall(whole[start : start + 2 * len(prompt) - 2 * len(context) + 64]))

@@ -1,8 +1,9 @@
-"""Indexes text in JSONL and parquet files: it is tokenized once, into the cache."""
+"""Indexes text in files of records: it is tokenized once, into the cache."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import IO, Any
 
 import numpy as np
@@ -13,17 +14,24 @@ from raymill.data.index import Index, Indexer, Part
 from raymill.data.spans import Spans
 from raymill.errors import InputError
 from raymill.formats import tables
-from raymill.sources.encoding import load_encoder
+from raymill.sources import labels_v2
+from raymill.sources.chats import Thread, load_labeller
+from raymill.sources.encoding import load_encoder, too_long
+from raymill.sources.messages import Chat
+from raymill.sources.shapes import Columns, Pair
 from raymill.sources.tokens import StoredTokens
 from raymill.sources.words import load_words
 
 _BATCH_CHARACTERS = 1 << 20
 
+type Item = str | Pair | list[Thread] | labels_v2.Marked
+
 
 @dataclass(frozen=True)
 class TextSettings:
     assets: str
-    column: str
+    columns: Columns
+    today: str | None  # the date that a chat template writes
     max_length: int
     context: int | None
     version: int
@@ -69,18 +77,36 @@ def _plain_ids(texts: list[str], settings: TextSettings) -> list[list[int]]:
     ]
 
 
-def _parsed(piece: tables.Slice, settings: TextSettings, problems: list[str]) -> Iterator[dict[int, Any]]:
-    encoder, column = load_encoder(settings.assets), settings.column
-    batch: dict[int, Any] = {}
-    size = 0
-    for number, record in piece.records([column, "messages", "prompt", "completion", "tools"]):
+def _texts(item: Item) -> list[str]:
+    """Of the item's examples that cannot be split."""
+    if isinstance(item, list):
+        return ["".join(chain.from_iterable(thread)) for thread in item]
+    return [] if isinstance(item, str) else ["".join(item) if isinstance(item, Pair) else item.text]
+
+
+def _item(record: dict[str, Any], settings: TextSettings) -> Item:
+    if settings.version < 3:
+        return labels_v2.parse(load_encoder(settings.assets), record, settings.columns.text)
+    if isinstance(item := settings.columns.parse(record), Chat):
+        return load_labeller(settings.assets, settings.today).threads(item, settings.context)
+    return item
+
+
+def _batches(
+    piece: tables.Slice, settings: TextSettings, problems: list[str], shapes: dict[str, bool]
+) -> Iterator[dict[int, Item]]:
+    """Parsed records by their numbers. It notes their shapes, and whether each is a chat."""
+    columns, batch, size = settings.columns, dict[int, Item](), 0
+    for number, record in piece.records(columns.names, raw=settings.version < 3):
         try:
             if isinstance(record, InputError):
                 raise record
-            if not isinstance(item := encoder.parse(record, column), str):
-                refuse_beyond(settings.context, item[0][0], settings.assets)
-            batch[number] = item
-            size += len(item if isinstance(item, str) else item[0][0]) + 64
+            for text in _texts(item := _item(record, settings)):
+                refuse_beyond(settings.context, text, settings.assets)
+                size += len(text)
+            batch[number], size = item, size + len(item) + 64
+            if settings.version > 2:
+                shapes[columns.describe(record)] = isinstance(item, list)
         except InputError as error:
             problems.append(f"{piece.where(number)}: {error}")
         if size > _BATCH_CHARACTERS:
@@ -89,40 +115,41 @@ def _parsed(piece: tables.Slice, settings: TextSettings, problems: list[str]) ->
     yield batch
 
 
+def _examples(kind: type, items: list[Any], settings: TextSettings) -> list[list[np.ndarray]]:
+    """Of each item, all of one kind. Only a chat can give several."""
+    encoder = load_encoder(settings.assets)
+    if kind is list:
+        return load_labeller(settings.assets, settings.today).examples(items)
+    if kind is str:
+        documents = encoder.documents(_plain_ids(items, settings))
+        return [[tokens] if text else [] for text, tokens in zip(items, documents, strict=True)]
+    if kind is Pair:
+        return [[tokens] if pair.completion else [] for pair, tokens in zip(items, encoder.pairs(items), strict=True)]
+    return [[tokens] for tokens in labels_v2.examples(encoder, items)]
+
+
 def tokenize(piece: tables.Slice, settings: TextSettings, target: str) -> Part:
-    encoder, stride = load_encoder(settings.assets), settings.max_length - 1
+    stride, shapes = settings.max_length - 1, dict[str, bool]()
     with storage.open_output(target) as file:
         writer = TokenWriter(file)
-        for batch in _parsed(piece, settings, writer.problems):
-            plain = {number: item for number, item in batch.items() if isinstance(item, str)}
-            marked = {number: item for number, item in batch.items() if number not in plain}
-            examples = dict(zip(plain, encoder.documents(_plain_ids(list(plain.values()), settings)), strict=True))
-            texts, framed = [item[0] for item in marked.values()], [item[1] for item in marked.values()]
-            examples |= zip(marked, encoder.marked(texts, framed), strict=True)
-            for number, tokens in sorted(examples.items()):
-                if plain.get(number) == "" or not (tokens[1:] >= 0).any():
+        for batch in _batches(piece, settings, writer.problems, shapes):
+            found: dict[int, list[np.ndarray]] = {}
+            for kind in set(map(type, batch.values())):
+                items = {number: item for number, item in batch.items() if type(item) is kind}
+                found |= zip(items, _examples(kind, list(items.values()), settings), strict=True)
+            for number, item in batch.items():
+                examples = [tokens for tokens in found[number] if tokens[1:].max(initial=-1) >= 0]
+                if not examples:
                     writer.leave_out(number)
-                elif number in plain:
-                    writer.add(tokens, number, range(stride, len(tokens) - 1, stride))
-                elif settings.context and len(tokens) > settings.context:
-                    writer.problems.append(f"{piece.where(number)}: {too_long(len(tokens), settings.context)}")
+                elif isinstance(item, str):
+                    writer.add(examples[0], number, range(stride, len(examples[0]) - 1, stride))
+                elif settings.context and (longest := max(map(len, examples))) > settings.context:
+                    writer.problems.append(f"{piece.where(number)}: {too_long(longest, settings.context)}")
                 else:
-                    writer.add(tokens, number)
+                    for tokens in examples:
+                        writer.add(tokens, number)
+    storage.write_json(f"{target}.shapes", shapes)
     return writer.part()
-
-
-def holds_chats(files: Sequence[DataFile]) -> bool:
-    first = first_record(files, ["messages", "prompt"])
-    return any(isinstance(first.get(column), list) for column in ("messages", "prompt"))
-
-
-def first_record(files: Sequence[DataFile], columns: Sequence[str]) -> dict[str, Any]:
-    pieces = (piece for file in files for piece in tables.slices(file.location, file.size))
-    return next((record for piece in pieces for _, record in piece.records(columns) if isinstance(record, dict)), {})
-
-
-def too_long(tokens: int, context: int) -> str:
-    return f"has {tokens:,} tokens, and the model's context is {context:,}"
 
 
 def stored_tokens(indexer: Indexer, index: Index, pack_length: int | None) -> tuple[StoredTokens, np.ndarray]:
@@ -131,16 +158,23 @@ def stored_tokens(indexer: Indexer, index: Index, pack_length: int | None) -> tu
         index = Index(dict.fromkeys(("part", "start", "length", "document"), np.zeros(0, np.int64)), [])
     kept = index["length"] > 0
     if empty := int((~kept).sum()):
-        indexer.notices.append(f"{empty:,} empty record{'s have' if empty > 1 else ' has'} nothing to learn from")
+        indexer.notices.append(
+            f"{empty:,} empty record{'s have' if empty > 1 else ' has'} nothing to learn from (a rejected answer counts as empty)"
+        )
     part, start, length, document = (index[name][kept] for name in ("part", "start", "length", "document"))
     spans = Spans(index.written, part, start * 4, length * 4)
     return StoredTokens(spans, length, pack_length), part.astype(np.int64) << 32 | document
 
 
-def index_text(indexer: Indexer, files: Sequence[DataFile], settings: TextSettings) -> tuple[StoredTokens, np.ndarray]:
-    def tasks() -> list[Any]:
-        return [
-            partial(tokenize, piece, settings) for file in files for piece in tables.slices(file.location, file.size)
-        ]
+def index_text(
+    indexer: Indexer, files: Sequence[DataFile], settings: TextSettings
+) -> tuple[StoredTokens, np.ndarray, dict[str, bool]]:
+    """The examples, the record of each, and the shapes that were found, each with whether it is a chat."""
 
-    return stored_tokens(indexer, indexer.scan(files, settings, tasks), settings.max_length)
+    def tasks() -> list[Any]:
+        pieces = (piece for file in files for piece in tables.slices(file.location, file.size, settings.columns.names))
+        return [partial(tokenize, piece, settings) for piece in pieces]
+
+    index = indexer.scan(files, settings, tasks)
+    shapes = {name: chat for part in index.written for name, chat in storage.read_json(f"{part}.shapes").items()}
+    return *stored_tokens(indexer, index, settings.max_length), shapes

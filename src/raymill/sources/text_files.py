@@ -11,7 +11,7 @@ from raymill.data.files import DataFile
 from raymill.errors import InputError
 from raymill.formats import tables
 
-SUFFIXES = (".txt", ".text", ".md", *tables.SUFFIXES)
+SUFFIXES = (".txt", ".text", ".md")
 PIECE_BYTES = 4 << 20
 _LOOK_AHEAD = 1 << 12
 _BEFORE_WORD = re.compile(rb"(?<=[^\x00-\x20]) [!-;=-\x7f\xc3-\xe0\xe4-\xff]")

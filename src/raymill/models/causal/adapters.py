@@ -98,7 +98,7 @@ def _adapts(lm: Any, config: Any, targets: list[str]) -> bool:
 def restore(lm: Any, folder: Path, lora: Lora | None) -> None:
     """Loads an adapter that `save` wrote: to train it on, or with `lora` null merged into the weights."""
     config = peft.LoraConfig.from_pretrained(folder)
-    config.trainable_token_indices, config.inference_mode = None, False
+    tokens, config.trainable_token_indices, config.inference_mode = config.trainable_token_indices, None, False
     if lora:
         if (lora.r, lora.alpha) != (config.r, config.lora_alpha):
             raise InputError(f"model.lora: the adapter in {folder} has r {config.r} and alpha {config.lora_alpha}")
@@ -115,7 +115,8 @@ def restore(lm: Any, folder: Path, lora: Lora | None) -> None:
             }
         for name in _layer_names(lm):
             if (rows := stored.pop(name + _ADDED, None)) is not None:
-                lm.get_submodule(name).weight[spec.read_notes(folder)["added_from"] :][: len(rows)] = rows
+                weight = lm.get_submodule(name).weight
+                weight[tokens[name]] = rows.to(weight)
         peft.set_peft_model_state_dict(lm, stored)
     if not lora:
         merge(lm)
@@ -137,11 +138,11 @@ def save(model: CausalLM, folder: Path) -> None:
     config.base_model_name_or_path, config.inference_mode = model.base, True
     # A folder's notes may name the commit of the hub model from which it was fine-tuned.
     config.revision = None if spec.is_location(model.base or "") else model.notes.get("revision")
-    if (first := model.notes.get("added_from")) is not None:
-        names = _layer_names(lm)
+    if isinstance(embedding := lm.get_input_embeddings(), vocabulary.ExtendedEmbedding):
+        names, tokens = _layer_names(lm), [*embedding.replaced, *range(len(embedding.weight), model.config.vocab_size)]
         stored |= {name + _ADDED: lm.get_submodule(name).added for name in names}
-        config.trainable_token_indices = {name: list(range(first, model.config.vocab_size)) for name in names}
-    weights.copy_assets(model, folder)
+        config.trainable_token_indices = dict.fromkeys(names, tokens)
+    weights.save_settings(model, folder)
     architecture = whole if spec.is_multimodal(whole := weights.read_architecture(model.assets)) else lm.config
     storage.write_json(str(folder / spec.NOTES), model.notes | {"architecture": architecture.to_diff_dict()})
     config.save_pretrained(folder)

@@ -119,7 +119,7 @@ class CausalLM(nn.Module):
         hidden, head = outputs.last_hidden_state.squeeze(0), self.lm.get_output_embeddings()
         loss, right = cross_entropy(
             hidden if labelled == tokens else hidden.index_select(0, batch["rows"]),
-            [head.weight, head.added] if isinstance(head, vocabulary.ExtendedHead) else [head.weight],
+            head.parts() if isinstance(head, vocabulary.ExtendedHead) else [head.weight],
             batch["targets"],
             scale=fast_path.logit_scale(self.config),
             cap=fast_path.softcap(self.config, "final_logit_softcapping"),

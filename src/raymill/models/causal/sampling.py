@@ -1,15 +1,21 @@
 """Generation, by transformers, under settings that the model's own generation config cannot change."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 import transformers
 
 from raymill.config.causal import Generate
-from raymill.errors import notify
+from raymill.errors import InputError, blame, notify
 from raymill.models.causal.model import CausalLM
 from raymill.models.causal.spec import quietly
+from raymill.sources.chats import Labeller
+from raymill.sources.encoding import Encoder
+from raymill.sources.messages import Chat
+from raymill.sources.templates import Template
 
 # Up to this context, the window slides a token at a time. A longer one drops an eighth, and keeps its cache meanwhile.
 _SMALL_CONTEXT = 128
@@ -57,13 +63,33 @@ def sample(model: CausalLM, prompt: Sequence[int], settings: Generate, **options
     return tokens[len(prompt) :]
 
 
-def continue_text(model: CausalLM, prompt: str, settings: Generate) -> str:
-    """A chat model's answer to a prompt, or else the prompt and what follows it."""
-    encoder, chat = model.encoder, settings.chat
-    if model.notes.get("chat") if chat is None else chat:
-        (ids,) = encoder.ids([encoder.render([{"role": "user", "content": prompt}], True)])
-        return str(encoder.backend.decode(sample(model, ids, settings)))
-    ids = encoder.opening + encoder.ids([prompt])[0] or [encoder.eos]
-    tokens = ids + sample(model, ids, settings)
+def is_chat(model: CausalLM, settings: Generate) -> bool:
+    return bool(model.notes.get("chat") if settings.chat is None else settings.chat)
+
+
+@lru_cache(1)
+def _labeller(encoder: Encoder) -> Labeller:
+    return Labeller(Template(encoder))
+
+
+def _answer(model: CausalLM, chat: Chat, settings: Generate) -> str:
+    if settings.system and chat.messages[0]["role"] not in ("system", "developer"):
+        chat = replace(chat, messages=[{"role": "system", "content": settings.system}, *chat.messages])
+    with blame("the prompt"):
+        labeller = _labeller(model.encoder)
+        prompt = labeller.prompt(chat)
+    decode = partial(model.encoder.backend.decode, skip_special_tokens=False)
+    return labeller.template.answer(decode(sample(model, prompt, settings)))
+
+
+def continue_text(model: CausalLM, prompt: str | Chat, settings: Generate, echo: bool = True) -> str:
+    """A chat model's answer to a prompt, or else what follows the prompt, with `echo` after the prompt itself."""
+    if isinstance(prompt, Chat):
+        return _answer(model, prompt, settings)
+    if is_chat(model, settings):
+        return _answer(model, Chat([{"role": "user", "content": prompt}], []), settings)
+    if settings.system:
+        raise InputError("generate.system: only a chat has a system prompt; set generate.chat=true")
+    (ids,), decode = model.encoder.prompts([prompt]), model.encoder.backend.decode
     # Decoded together, as a token's spacing can depend on the one before.
-    return prompt + str(encoder.backend.decode(tokens)[len(encoder.backend.decode(ids)) :])
+    return prompt * echo + str(decode(ids + sample(model, ids, settings))[len(decode(ids)) :])

@@ -1,6 +1,6 @@
 """The embeddings of added tokens, as separate weights: they have their own learning rate, and train under LoRA."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,9 +14,20 @@ _SPREAD = 0.5
 
 
 class _Extended(nn.Module):
-    def __init__(self, base: Any, added: nn.Parameter) -> None:
+    """`added` has a row that stands in for each of the `replaced` tokens', and then the rows that follow `base`'s."""
+
+    def __init__(self, base: Any, added: nn.Parameter, replaced: Sequence[int]) -> None:
         super().__init__()
-        self.base, self.added = base, added
+        self.base, self.added, self.replaced = base, added, list(replaced)
+
+    def parts(self) -> list[Tensor]:
+        """The whole matrix as runs of rows, none of them copied."""
+        if not self.replaced:
+            return [self.weight, self.added]
+        starts, parts = [0, *(token + 1 for token in self.replaced)], []
+        for row, token in enumerate(self.replaced):
+            parts += [self.weight[starts[row] : token], self.added[row : row + 1]]
+        return [part for part in (*parts, self.weight[starts[-1] :], self.added[len(self.replaced) :]) if len(part)]
 
     @property
     def weight(self) -> Tensor:
@@ -28,15 +39,22 @@ class ExtendedEmbedding(_Extended):
     def forward(self, ids: Tensor) -> Tensor:
         first = len(self.base.weight)
         known = self.base(ids.clamp(max=first - 1))
-        added = nn.functional.embedding((ids - first).clamp(min=0), self.added)
+        rows = torch.where(ids < first, -1, ids - first + len(self.replaced))
+        for row, token in enumerate(self.replaced):
+            rows = torch.where(ids == token, row, rows)
+        added = nn.functional.embedding(rows.clamp(min=0), self.added)
         scale = getattr(self.base, "embed_scale", None)
-        return torch.where((ids < first)[..., None], known, (added if scale is None else added * scale).to(known.dtype))
+        return torch.where((rows < 0)[..., None], known, (added if scale is None else added * scale).to(known.dtype))
 
 
 class ExtendedHead(_Extended):
     def forward(self, hidden: Tensor) -> Tensor:
         known = self.base(hidden)
-        return torch.cat([known, nn.functional.linear(hidden, self.added.to(hidden.dtype)).to(known.dtype)], -1)
+        added = nn.functional.linear(hidden, self.added.to(hidden.dtype)).to(known.dtype)
+        logits, bias = torch.cat([known, added[..., len(self.replaced) :]], -1), self.base.bias
+        for row, token in enumerate(self.replaced):
+            logits[..., token] = added[..., row] + (0 if bias is None else bias[token])
+        return logits
 
 
 def layers(lm: Any) -> tuple[Any, Any]:
@@ -88,19 +106,19 @@ def resize(lm: Any, size: int, new_rows: dict[str, Any] | None) -> None:
         lm.vocab_size = size
 
 
-def split(lm: Any, first: int) -> None:
-    """Makes the rows from `first` on a trained weight of their own."""
+def split(lm: Any, first: int | None, replaced: Sequence[int] = ()) -> None:
+    """Makes the rows of the `replaced` tokens, and those from `first` on, a trained weight of their own."""
     embedding, head = layers(lm)
     parts: dict[Tensor, tuple[nn.Parameter, nn.Parameter]] = {}
     for layer in (embedding, head):
         if (whole := layer.weight) not in parts:
-            known = nn.Parameter(whole.data[:first].clone(), whole.requires_grad)
-            parts[whole] = known, nn.Parameter(whole.data[first:].to(torch.float32, copy=True))
+            known = whole if first is None else nn.Parameter(whole.data[:first].clone(), whole.requires_grad)
+            parts[whole] = known, nn.Parameter(whole.data[[*replaced, *range(len(known), len(whole))]].float())
     pairs = [parts[layer.weight] for layer in (embedding, head)]
     _set_rows(embedding, pairs[0][0])
     _set_rows(head, pairs[1][0])
-    lm.set_input_embeddings(ExtendedEmbedding(embedding, pairs[0][1]))
-    lm.set_output_embeddings(ExtendedHead(head, pairs[1][1]))
+    lm.set_input_embeddings(ExtendedEmbedding(embedding, pairs[0][1], replaced))
+    lm.set_output_embeddings(ExtendedHead(head, pairs[1][1], replaced))
 
 
 @contextmanager
@@ -112,7 +130,9 @@ def joined(lm: Any) -> Iterator[None]:
         return
     known = [layer.base.weight for layer in (embedding, head)]
     wholes = {layer.added: layer for layer in (embedding, head)}
-    rows = {added: nn.Parameter(torch.cat([layer.weight.data.float(), added.data])) for added, layer in wholes.items()}
+    rows = {
+        added: nn.Parameter(torch.cat([part.data.float() for part in layer.parts()])) for added, layer in wholes.items()
+    }
     for layer in (embedding, head):
         _set_rows(layer.base, rows[layer.added])
     lm.set_input_embeddings(embedding.base)
