@@ -185,7 +185,7 @@ def test_a_file_as_windows_saves_it(tmp_path):
         ("a.txt", ENGLISH.encode("utf-16"), "seed=0", "a.txt: not UTF-8"),
         ("a.txt", b"a\0b\0" * 99, "seed=0", "a.txt: not UTF-8"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "seed=0", "a.jsonl: line 2: has no `text`"),
-        ("a.json", '[{"text": "a"}]', "seed=0", "a.json: save records as .jsonl"),
+        ("a.json", '[{"text": "a"}, 1]', "seed=0", "a.json: record 2: should be a JSON object"),
         ("a.txt", ENGLISH, "data.tokenizer=/nowhere", "data.tokenizer: cannot load /nowhere"),
         ("a.txt", ENGLISH, "model.heads=5", r"hidden \(48\) is no multiple of heads \(5\)"),
         ("a.txt", ENGLISH, "model={arch: gpt, experts: 4}", "experts need arch: llama"),

@@ -47,7 +47,7 @@ def test_what_each_kind_of_record_labels(suffix, base, tmp_path):
     plain, pair, chat = read(file, base, "data.max_length=256")
     assert plain == (f"plain{END}", f"lain{END}")
     assert pair == (f"2+2=4{END}", f"4{END}")  # the end is labelled, though it is the padding token too
-    assert chat[0] == transformers.AutoTokenizer.from_pretrained(base).apply_chat_template(CHAT, tokenize=False)
+    assert chat[0] + "\n" == transformers.AutoTokenizer.from_pretrained(base).apply_chat_template(CHAT, tokenize=False)
     assert chat[1] == "assistant<|im_end|> да\n<|im_end|>"
 
 
@@ -76,7 +76,7 @@ def test_a_file_as_people_save_it(base, tmp_path):
         (b"[" * 100_000, "not readable JSON"),
         (b'{"prompt": "a", "completion": null}', "`completion` is null"),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant turn"),
-        (b'{"messages": [{"role": "gpt", "content": "a"}]}', "the role 'gpt'"),
+        (b'{"messages": [{"role": "cat", "content": "a"}]}', "the role 'cat'"),
         (b'{"prompt": "%s", "completion": "a"}' % (b"a" * 600), "context is 512"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -115,11 +115,11 @@ def test_a_bad_model_is_named(override, message, tmp_path):
 def test_validation_and_test_files_are_not_trained_on(val_path, held_out, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
-    for name, count in (("train.jsonl", 40), ("validation.jsonl", 10), ("test.jsonl", 7), ("more.json", 1)):
+    for name, count in (("train.jsonl", 40), ("validation.jsonl", 10), ("test.jsonl", 7), ("more.xml", 1)):
         tiny.text_corpus(tmp_path / "data" / name, count)
     job, indexer = index(load_recipe(tiny.config("data", "run", f"data.val_path={val_path}")), str(tmp_path / "cache"))
     assert (len(job.corpus.train), len(job.corpus.val)) == (40, held_out)
-    assert any("left out" in notice and "more.json" in notice for notice in indexer.notices)
+    assert any("left out" in notice and "more.xml" in notice for notice in indexer.notices)
 
 
 @pytest.mark.parametrize("split", [False, True])

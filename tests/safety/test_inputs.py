@@ -71,7 +71,7 @@ def places(folder):
         ("train.jsonl", "extra/test.jsonl", ""),
         ("wiki.train/a.txt", "wiki.test/a.txt", ""),
         ("training_set/train.jsonl", "eval/bench.jsonl training_set/val.jsonl", "training_set/test.jsonl"),
-        ("a.jsonl", "", "b.jsonl.gz c.csv"),
+        ("a.jsonl", "", "a.jsonl.gz b.zip c.xlsx"),
     ],
 )
 def test_which_files_go_where(train, val, left_out, tmp_path, capsys):
@@ -87,12 +87,13 @@ def test_which_files_go_where(train, val, left_out, tmp_path, capsys):
 def test_each_recipe_keeps_the_split_and_names_what_it_does_not_read(recipe, tmp_path):
     for name in ("train.jsonl", "val.jsonl", "test.jsonl"):
         write_texts(tmp_path / "data/training_set" / name)
+    (tmp_path / "data/settings.json").write_text('{"seed": 1}')
     (tmp_path / "data/more.jsonl.gz").write_bytes(gzip.compress(b'{"text": "more"}'))
     raymill.train(config(recipe, tmp_path))
     assert places(tmp_path) == [
-        "training_set/train.jsonl",
+        "more.jsonl.gz training_set/train.jsonl",
         "training_set/val.jsonl",
-        "more.jsonl.gz training_set/test.jsonl",
+        "settings.json training_set/test.jsonl",
     ]
 
 

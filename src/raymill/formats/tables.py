@@ -217,6 +217,7 @@ def text_field(record: dict[str, Any], column: str) -> str:
     value = record[column]
     if not isinstance(value, str):
         raise InputError(f"`{column}` is null" if value is None else f"`{column}` should be text, not {value!r:.40}")
-    with blame(f"`{column}` is not valid Unicode", UnicodeEncodeError):
-        value.encode()
+    if not value.isascii():
+        with blame(f"`{column}` is not valid Unicode", UnicodeEncodeError):
+            value.encode()
     return value

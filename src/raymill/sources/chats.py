@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raymill.errors import InputError
-from raymill.sources.encoding import load_encoder, too_long
+from raymill.sources.encoding import load_encoder, too_long, unpacked
 from raymill.sources.messages import Chat, Message
 from raymill.sources.templates import Template, cannot_show, made_up_call, made_up_tool
 
@@ -26,6 +26,8 @@ class Turn(NamedTuple):
 
 # Turns that share an example, as each one's prompt begins with those before.
 type Thread = list[Turn]
+# For each turn, cut at control tokens: its context from the stop token before it; the last piece of that and the turn.
+type _Pieces = list[tuple[list[str], list[str], Turn]]
 
 
 @lru_cache(2)
@@ -50,7 +52,7 @@ class Labeller:
                 fitted.options,
             )
         )
-        return self.template.control.ids([text])[text]
+        return unpacked(self.template.control.ids([text])[text])
 
     def threads(self, chat: Chat, context: int | None = None) -> list[Thread]:
         """The text of a chat's examples. It may refuse a chat that is longer than the model's `context`."""
@@ -59,7 +61,7 @@ class Labeller:
         chat = self.template.fitted(chat)
         if context and chat.learnt[-1] > _WINDOW:  # before each of its turns is perhaps made an example of its own
             text = self.template.render(chat.messages[: chat.learnt[-1]], True, chat)
-            if len(text) > context and (count := len(self.template.control.ids([text])[text])) > context:
+            if len(text) > context and (count := len(self.template.control.ids([text])[text]) // 4) > context:
                 raise InputError(too_long(count, context))
         threads = self._threads(chat)
         self._check(chat)
@@ -90,7 +92,7 @@ class Labeller:
         return threads
 
     def _check(self, chat: Chat) -> None:
-        """Refuses what the template would leave out, by rendering a chat of the same outline with a mark for each text."""
+        """Refuses what the template would leave out. It renders the chat's outline with a mark for each text."""
         messages = chat.messages[: chat.learnt[-1] + 1]
         outline = [
             (m["role"], not m["content"], "reasoning_content" in m, len(m.get("tool_calls", ()))) for m in messages
@@ -134,8 +136,7 @@ class Labeller:
         )
         return [[example for thread in threads for example in self._labelled(thread, known)] for threads in cut]
 
-    def _pieces(self, thread: Thread) -> list[tuple[list[str], list[str], Turn]]:
-        """For each turn: its context from the stop token before it, and the last piece of that with the turn."""
+    def _pieces(self, thread: Thread) -> _Pieces:
         split, pieces, lead = self.template.control.split, [], ""
         for turn in thread:
             asked = split(lead + turn.context)
@@ -143,30 +144,25 @@ class Labeller:
             lead = turn.stop
         return pieces
 
-    def _labelled(
-        self, thread: list[tuple[list[str], list[str], Turn]], known: dict[str, list[int]]
-    ) -> list[np.ndarray]:
+    def _labelled(self, thread: _Pieces, known: dict[str, bytes]) -> list[np.ndarray]:
         examples: list[np.ndarray] = []
-        ids: list[int] = []
-        spans: list[slice] = []
+        ids, spans = bytearray(), list[slice]()
         for asked, written, turn in thread:
-            del ids[-1:]  # the context begins with the stop token again
-            for piece in asked[:-1]:
-                ids += known[piece]
+            ids[-4:] = b"".join(map(known.__getitem__, asked[:-1]))  # the context begins with the stop token again
             opening, begin = known[asked[-1]], len(ids)
-            for piece in written:
-                ids += known[piece]
-            spans.append(slice(end := begin + len(opening), len(ids)))
-            if ids[begin:end] != opening:
-                # The turn's first token would merge with the prompt's last, as it will in the prompts of later turns.
+            ids += b"".join(map(known.__getitem__, written))
+            first = (begin + len(opening)) // 4
+            if ids.startswith(opening, begin):
+                spans.append(slice(first, len(ids) // 4))
+            else:  # the turn's first token merges with the prompt's last, which only later turns' prompts may show
                 (own,) = self.template.control.ids([turn.text + turn.stop], following=True).values()
-                examples.append(_example(ids[:begin] + opening + own, [*spans[:-1], slice(end, None)]))
+                examples.append(_example(ids[:begin] + opening + own, [*spans, slice(first, None)]))
                 spans = []
         return [*examples, _example(ids, spans)] if spans else examples
 
 
-def _example(ids: list[int], labelled: list[slice]) -> np.ndarray:
-    tokens = np.array(ids, np.int32)
+def _example(ids: bytearray, labelled: list[slice]) -> np.ndarray:
+    tokens = np.frombuffer(ids, np.int32)
     example = ~tokens
     for span in labelled:
         example[span] = tokens[span]

@@ -8,7 +8,7 @@ from raymill.errors import InputError
 from raymill.sources.encoding import Encoder
 from raymill.sources.messages import MAX_DEPTH
 
-# A noncharacter. Behind a control token's first letter it passes through a template, and parts the text for the tokenizer.
+# A noncharacter, put behind a control token's first letter. Templates pass it on, and the text is tokenized in parts.
 BREAK = "\ufdd0"
 
 
@@ -51,13 +51,11 @@ class ControlTokens:
             return {self.escape(key): self.escape(item, depth + 1) for key, item in value.items()}
         return [self.escape(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
 
-    def ids(self, texts: Iterable[str], following: bool = False) -> dict[str, list[int]]:
-        """Of each distinct text. What was escaped is spelt out."""
+    def ids(self, texts: Iterable[str], following: bool = False) -> dict[str, bytes]:
+        """Of each distinct text, as int32. What was escaped is spelt out."""
         encoder, distinct = self._encoder, list(set(texts))
-        firsts = (encoder.following if following else encoder.ids)([text.partition(BREAK)[0] for text in distinct])
+        firsts = (encoder.following if following else encoder.packed)([text.partition(BREAK)[0] for text in distinct])
         return {
-            text: ids + [token for part in encoder.following(text.split(BREAK)[1:]) for token in part]
-            if BREAK in text
-            else ids
+            text: ids + b"".join(encoder.following(text.split(BREAK)[1:])) if BREAK in text else ids
             for text, ids in zip(distinct, firsts, strict=True)
         }

@@ -7,10 +7,13 @@ import os
 import re
 from contextlib import suppress
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
-from raymill.errors import InputError
+from jinja2 import TemplateError
+from jinja2.runtime import LoopContext
+
+from raymill.errors import InputError, blame
 from raymill.sources.control_tokens import ControlTokens
 from raymill.sources.encoding import Encoder
 from raymill.sources.messages import Chat, Message
@@ -18,6 +21,7 @@ from raymill.sources.messages import Chat, Message
 # Reasoning within an answer's text. Where the prompt opens the thought, only its closing tag is there.
 _THOUGHT = re.compile(r"(\s*<think>|(?=.*\n</think>\n))(.*?)</think>(.*)", re.DOTALL)
 _UNIT = re.compile(r"<[^<>\s]*>|.", re.DOTALL)
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _ANSWER, _REASON = "qzanswerzq", "qzreasonzq"
 _USER = {"role": "user", "content": "Hello"}
 _PLAIN = {"role": "assistant", "content": _ANSWER}
@@ -45,19 +49,36 @@ def _holds(text: str, part: str) -> bool:
     return part.strip() in text or "".join(part.split()) in "".join(text.split())
 
 
+@lru_cache(4)
+def _compiled(source: str) -> Any:
+    """In transformers' sandbox. Its checks of `message.role` or `loop.first` take most of a rendering's time."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    with blame("the chat template is not valid Jinja; set model.chat_template", TemplateError):
+        checked = _compile_jinja_template(source).environment
+
+    def attribute(owner: Any, name: str) -> Any:
+        if type(owner) is dict and name not in _DICT_ATTRIBUTES:
+            return owner[name] if name in owner else checked.undefined(obj=owner, name=name)
+        if type(owner) is LoopContext and name in ("first", "last", "index", "index0"):
+            return getattr(owner, name)
+        return checked.getattr(owner, name)
+
+    environment = checked.overlay()
+    environment.getattr = attribute
+    return environment.from_string(source)
+
+
 class Template:
     def __init__(self, encoder: Encoder, today: str | None = None) -> None:
         """`today` is the date that a template writes, so that a run's examples stay the same from day to day."""
-        # `apply_chat_template` copies and checks the messages on each call, which takes longer than rendering them.
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
         tokenizer = encoder.tokenizer
         if not tokenizer.chat_template:
             raise InputError("holds a chat, but the model has no chat template; set model.chat_template")
         sources = [tokenizer.get_chat_template(None, tools) for tools in (None, [{}])]
         self.encoder, self._source, self._eos = encoder, "".join(sources), tokenizer.eos_token
         self.control = ControlTokens(encoder, self._source)
-        self._compiled = [_compile_jinja_template(source) for source in sources]
+        self._compiled = list(map(_compiled, sources))
         self._variables = {**self._compiled[0].globals, **tokenizer.special_tokens_map, "documents": None}
         if today:
             self._variables["strftime_now"] = date.fromisoformat(today).strftime
@@ -128,6 +149,8 @@ class Template:
         always = last[: _shared(last, followed)]
         if self._eos in (tokens := self.control.within(always)):
             return str(self._eos)
+        if tokens and last == self.render([_USER], True).rpartition(_USER["content"])[2]:
+            return tokens[0]  # the rest is a prompt that the template always adds
         if tokens:  # the last of those that stand together
             return [token for count, token in enumerate(tokens, 1) if "".join(tokens[:count]) in always][-1]
         return (self.control.within(last) or [self.control.at(followed.lstrip(), 0) or self._eos])[-1]
@@ -154,7 +177,7 @@ class Template:
         return list(map(self.encoder.backend.token_to_id, dict.fromkeys((self.stop, self.call_stop))))
 
     def turn(self, messages: list[Message], chat: Chat | None = None) -> tuple[str, str, str]:
-        """For the last message: the prompt that inference would give, what the model should write, and its stop token."""
+        """Of the last message: the prompt that inference would give, what the model should write, and its stop."""
         message, prompt, whole = (
             messages[-1],
             self.render(messages[:-1], True, chat),

@@ -158,9 +158,8 @@ def stored_tokens(indexer: Indexer, index: Index, pack_length: int | None) -> tu
         index = Index(dict.fromkeys(("part", "start", "length", "document"), np.zeros(0, np.int64)), [])
     kept = index["length"] > 0
     if empty := int((~kept).sum()):
-        indexer.notices.append(
-            f"{empty:,} empty record{'s have' if empty > 1 else ' has'} nothing to learn from (a rejected answer counts as empty)"
-        )
+        records = f"{empty:,} empty record{'s have' if empty > 1 else ' has'}"
+        indexer.notices.append(f"{records} nothing to learn from (a rejected answer counts as empty)")
     part, start, length, document = (index[name][kept] for name in ("part", "start", "length", "document"))
     spans = Spans(index.written, part, start * 4, length * 4)
     return StoredTokens(spans, length, pack_length), part.astype(np.int64) << 32 | document
