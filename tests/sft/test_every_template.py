@@ -17,9 +17,15 @@ from raymill.sources.shapes import Columns
 from raymill.sources.templates import Template
 from raymill.sources.tokens import token_ids
 
-PARAMETERS = {"type": "object", "properties": {"item": {"type": "string", "description": "Its name."}}, "required": ["item"]}
+PARAMETERS = {
+    "type": "object",
+    "properties": {"item": {"type": "string", "description": "Its name."}},
+    "required": ["item"],
+}
 TOOLS = [{"type": "function", "function": {"name": "stock", "description": "Counts.", "parameters": PARAMETERS}}]
-CAUSES = re.compile(r"the chat template( leaves out \w| refuses it \(.|'s prompt leaves no room).*model\.chat_template", re.S)
+CAUSES = re.compile(
+    r"the chat template( leaves out \w| refuses it \(.|'s prompt leaves no room).*model\.chat_template", re.S
+)
 
 
 @cache

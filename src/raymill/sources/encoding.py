@@ -1,9 +1,9 @@
 """Text to tokens: documents, and prompts with their completions."""
 
-from collections.abc import Callable, Sequence
 import re
-from functools import cached_property, lru_cache
 from array import array
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +102,10 @@ class Encoder:
         backend = self.backend
         if not backend.pre_tokenizer or str(backend.normalizer) not in ("None", "NFC()", "Sequence(normalizers=[])"):
             return False
-        if any(token.rstrip or re.search(r"\S | \S|^ $", token.content) for token in backend.get_added_tokens_decoder().values()):
+        if any(
+            token.rstrip or re.search(r"\S | \S|^ $", token.content)
+            for token in backend.get_added_tokens_decoder().values()
+        ):
             return False
         first, *others = _WORD_START.split(_PROBE)
         whole, *words = map(backend.pre_tokenizer.pre_tokenize_str, (_PROBE, first, *(f" {word}" for word in others)))
