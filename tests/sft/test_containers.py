@@ -67,6 +67,7 @@ CONTAINERS = {
     "a.jsonl": lines,
     "lines.json": lines,
     "a.json": lambda records: json.dumps(records, indent=1, ensure_ascii=False).encode("utf-8-sig"),
+    "list.jsonl": lambda records: json.dumps(records).encode(),
     "a.csv": lambda records: spreadsheet(records, ";"),
     "titled.CSV": lambda records: spreadsheet(records, ",", "Orders, March\r\n\r\n"),
     "a.tsv": lambda records: spreadsheet(records, "\t"),
@@ -179,6 +180,12 @@ def test_slices_of_any_size_give_each_record_once(container, tmp_path_factory, t
         assert read() == whole and [record for _, record in whole] == records
 
 
+def test_spaces_after_commas_are_dropped_only_if_the_header_has_them(model, tmp_path):
+    for header, answer in (("prompt, completion", "b"), ("prompt,completion", " b")):
+        (tmp_path / "a.csv").write_text(f"{header}\na, b\n")
+        assert shown(tmp_path / "a.csv", model("smollm2"), tmp_path, "data.chat=false") == [f"a⟦{answer}</s>⟧"]
+
+
 def test_a_folder_gives_each_example_once_and_names_the_rest(model, tmp_path):
     (data := tmp_path / "data").mkdir()
     for container in ("a.json", "a.csv", "a.jsonl.gz", "a.zip", "lines.json"):
@@ -236,6 +243,11 @@ def test_a_data_set_on_the_hub(hub, reference, model, tmp_path):
     result = command("train", file, env=env)
     assert result.returncode == 0, result.stderr
     assert_same_curve(tmp_path / "run", reference, tolerance=0)
-    assert command("check", file, "data.path=hf://datasets/bakery/orders@main/data/*.parquet", env=env).returncode == 0
-    result = command("check", file, "data.path=hf://datasets/bakery/none", env=env)
-    assert result.returncode == 2 and "data.path: cannot download hf://datasets/bakery/none" in result.stderr
+    result = command(
+        "check",
+        file,
+        "data.path=hf://datasets/bakery/orders@main/data/*.parquet",
+        "data.val_path=hf://datasets/bakery/none",
+        env=env,
+    )
+    assert result.returncode == 2 and "data.val_path: cannot download hf://datasets/bakery/none" in result.stderr

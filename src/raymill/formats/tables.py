@@ -21,6 +21,7 @@ LINES = (".jsonl", ".ndjson")
 _WALKERS: dict[str, Any] = {".json": walkers.json_values, ".arrow": walkers.arrow_batches}
 _WALKERS |= dict.fromkeys((".csv", ".tsv"), walkers.csv_rows)
 SUFFIXES = (*LINES, ".parquet", *_WALKERS)
+_NOT_LINES = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{|[^\n]*\}\r\{")  # a list, or lines that end with CR alone
 _BATCH_ROWS = 1024
 SLICE_BYTES = 16 << 20
 _UNNUMBERED = re.compile(r"\0([^\0]+)\0(\d+)\0(\d+)\0")
@@ -36,7 +37,7 @@ class Slice:
     location: str
 
     def records(self, columns: Sequence[str], raw: bool = False) -> Iterator[tuple[int, Record]]:
-        """Other columns may be null. With `raw`, nested values are as Arrow holds them, and not as they were written."""
+        """Other columns may be null. With `raw`, nested values are as Arrow holds them, not as they were written."""
         raise NotImplementedError
 
     def where(self, number: int) -> str:
@@ -201,6 +202,8 @@ def slices(location: str, size: int, columns: Sequence[str] = ()) -> Iterator[Sl
     ending = "." + location.lower().rpartition(".")[2]
     if ending == ".parquet":
         return _row_groups(location)
+    if ending in LINES and _NOT_LINES.match(storage.read_ranges(location, [(0, 1 << 16)])[0]):
+        ending = ".json"
     if ending in _WALKERS:
         walk = _WALKERS[ending]
         return _walked(location, size, partial(walk, columns=columns) if walk is walkers.csv_rows else walk)

@@ -30,7 +30,7 @@ _HEADER_WITHIN = 20  # rows
 def _head(file: pa.NativeFile) -> tuple[bytes, int]:
     """The first bytes after any BOM, and where they begin."""
     head = file.read(_CHUNK_BYTES)
-    if b"\0" in head[:64]:
+    if b"\0" in head[:4]:
         raise InputError(_NOT_UTF8.format(" (it has zero bytes, as UTF-16 does)"))
     return head.removeprefix(codecs.BOM_UTF8), len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
 
@@ -67,8 +67,8 @@ def json_values(file: pa.NativeFile, start: int) -> Iterator[tuple[int, int, Any
         yield offset + (at := end), 1, value
 
 
-def _header(head: str, columns: Sequence[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, and the number and names of the first row that names the most `columns`, or else has the most."""
+def _header(head: str, columns: Sequence[str]) -> tuple[dict[str, Any], int, list[str]]:
+    """The dialect, and the number and names of the first row that names some of the `columns`, or has several cells."""
     wanted = {column.strip().casefold(): column for column in reversed(columns)}
     candidates = []
     for delimiter in ",;\t|":
@@ -77,15 +77,17 @@ def _header(head: str, columns: Sequence[str]) -> tuple[str, int, list[str]]:
             for number, row in enumerate(islice(rows, _HEADER_WITHIN)):
                 names = [cell if cell in columns else wanted.get(cell.strip().casefold(), cell.strip()) for cell in row]
                 known, filled = len(set(names) & set(columns)), sum(map(bool, names))
-                candidates.append(((min(known, 2), filled > 1 or known > 0, -number, filled), delimiter, number, names))
-    return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (",", 0, [])
+                spaced = len(row) > 1 and all(cell.startswith(" ") for cell in row[1:])
+                dialect = {"delimiter": delimiter, "skipinitialspace": spaced}
+                candidates.append(((min(known, 2), filled > 1 or known > 0, -number, filled), dialect, number, names))
+    return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else ({"delimiter": ","}, 0, [])
 
 
 def csv_rows(file: pa.NativeFile, start: int, columns: Sequence[str]) -> Iterator[tuple[int, int, Any]]:
     """Each row below the header, by the names in it. Those of the `columns` may have any case."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     head, first = _head(file)
-    delimiter, header_row, names = _header(head.decode(errors="replace"), columns)
+    dialect, header_row, names = _header(head.decode(errors="replace"), columns)
     for name in set(names) & set(columns):
         if names.count(name) > 1:
             raise InputError(f"two columns are named `{name}`")
@@ -99,19 +101,17 @@ def csv_rows(file: pa.NativeFile, start: int, columns: Sequence[str]) -> Iterato
                 raise csv.Error(f"a row may have {MAX_RECORD_BYTES:,} bytes")
             yield line
 
-    if not start and header_row:  # one step, so that no slice begins above the header
-        skipped = sum(1 for _ in islice(csv.reader(lines(), delimiter=delimiter), header_row))
-    else:
-        skipped = 0
+    # The header and what stands above it are one step, so that no slice begins among them.
+    skipped = 0 if start else len(list(islice(csv.reader(lines(), **dialect), header_row)))
     try:
-        for row in csv.reader(lines(), delimiter=delimiter, strict=True):
+        for row in csv.reader(lines(), **dialect, strict=True):
             value: Any = dict.fromkeys(filter(None, names), "") | dict(zip(names, row, strict=False))
             if not start or not (content := "".join(row)).strip():
                 value = NOTHING
             elif bad := _BAD_BYTE.search(content):
                 value = InputError(_NOT_UTF8.format(f" (byte {ord(bad[0]) & 0xFF:#04x})"))
             elif any(row[len(names) :]):
-                value = InputError(f"has {len(row)} cells, and the header {len(names)}; quote text with {delimiter!r}")
+                value = InputError(f"has {len(row)} cells, and the header has {len(names)}; put text in quotes")
             yield end, skipped + 1, value
             began, start, skipped = end, end, 0
     except csv.Error as error:

@@ -40,7 +40,7 @@ class TokenData:
         return replace(self._found["data.path"], train=train, val=val)
 
     def examples(self, found: discovery.Found, spec: ModelSpec) -> tuple[Examples, Examples | None]:
-        """For training and for validation. `spec` gets the tokens that the data adds, and notes on what it is trained on."""
+        """For training and validation. `spec` gets the tokens that the data adds, and notes on that data."""
         data, val_kind = self.data, self._found.get("data.val_path", found).kind
         if data.extend_tokenizer:
             self._add_events(found if val_kind == "songs" else replace(found, val=[]), spec)

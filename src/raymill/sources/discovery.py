@@ -156,9 +156,9 @@ def find(indexer: Indexer, key: str, location: str, data: Data, preferred: Kind)
     if data.genres and key == "data.path":
         raise InputError(f"data.genres: {location} has no _DadaGP_all_metadata.json to look them up in")
     plain = with_suffix(files, (".txt",))
-    if with_suffix(files, (".arrow",)) and (preferred == "songs" or not (records or plain)):
-        if "input_ids" in first_record(shards := pretokenized.shards(files), ["input_ids"]) or old:
-            return Found("ids", *by_name(indexer, shards))
+    shards = pretokenized.shards(files) if preferred == "songs" or not (records or plain) else []
+    if "input_ids" in first_record(shards, ["input_ids"]):
+        return Found("ids", *by_name(indexer, shards))
     lists = [file for file in with_suffix(files, (".json",)) if preferred == "songs" and not _named([file], *_NOT_DATA)]
     if not (old or data.extend_tokenizer or any(_holds_events(file, data.text_column) for file in lists)):
         lists = []

@@ -75,7 +75,7 @@ class Template:
         tokenizer = encoder.tokenizer
         if not tokenizer.chat_template:
             raise InputError("holds a chat, but the model has no chat template; set model.chat_template")
-        sources = [tokenizer.get_chat_template(None, tools) for tools in (None, [{}])]
+        sources = [tokenizer.get_chat_template(None, tools) for tools in (None, [made_up_tool("f")])]
         self.encoder, self._source, self._eos = encoder, "".join(sources), tokenizer.eos_token
         self.control = ControlTokens(encoder, self._source)
         self._compiled = list(map(_compiled, sources))
@@ -174,7 +174,7 @@ class Template:
 
     @property
     def stop_ids(self) -> list[int]:
-        return list(map(self.encoder.backend.token_to_id, dict.fromkeys((self.stop, self.call_stop))))
+        return sorted(set(self.encoder.tokenizer.convert_tokens_to_ids([self.stop, self.call_stop])))
 
     def turn(self, messages: list[Message], chat: Chat | None = None) -> tuple[str, str, str]:
         """Of the last message: the prompt that inference would give, what the model should write, and its stop."""
