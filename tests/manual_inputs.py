@@ -17,6 +17,13 @@ from raymill.sources.frames import midi
 SHORT = ["train.max_steps=2", "train.batch_size=4", "data.max_val_examples=4"]
 
 
+def sft(folder, configs):
+    (folder / "chats.yaml").write_text(configs[0])
+    tiny.pretrained(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    tiny.text_corpus(folder / "chats.jsonl")
+    return SHORT, ["runs/sft/model/chat_template.jinja", "runs/adapter/export/model.safetensors"]
+
+
 def multipack(folder, configs):
     (folder / "speech.yaml").write_text(configs[0])
     tiny.pretrained(folder / "Qwen/Qwen3-0.6B")  # a folder of the hub's name takes its place

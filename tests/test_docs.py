@@ -84,7 +84,7 @@ def test_the_readmes_walk_through(tmp_path):
     tiny.write_lines(tmp_path / "data/chats.jsonl", [{"messages": chat}] * 20)
     tiny.pretrained(tmp_path / "Qwen/Qwen3-0.6B")  # a folder of the hub's name takes its place
     assert "⟦Hi<|im_end|>⟧" in run(script, tmp_path)
-    assert (tmp_path / "runs/multipack/report.html").exists()
+    assert (tmp_path / "runs/sft/report.html").exists()
 
 
 @pytest.mark.slow

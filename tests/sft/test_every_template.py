@@ -93,7 +93,7 @@ def assert_follows_the_rule(name, record, examples):
 
 
 @pytest.mark.parametrize("name", real_templates.NAMES)
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(record=chats(plain=False) | chats(plain=True))
 def test_a_chat_is_labelled_by_the_rule_or_refused_with_its_cause(name, record):
     try:

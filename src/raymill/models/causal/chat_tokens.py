@@ -19,7 +19,7 @@ _KEY = "model.chat_template"
 _CONTROL = re.compile(r"<[|｜][^\s<>'\"{}]+>|<\w+\|>|<\w+_of_\w+>|\[/?(?:INST|[A-Z]+_[A-Z_]+)\]")
 _HEADS = ("lm_head", "embed_out", "embed_tokens", "wte", "embeddings")  # the last three, where the head is tied
 # A row is untrained if another lies nearer than this share of the usual distance from the mean.
-_ALIKE = 0.2
+_ALIKE = 0.1
 
 
 def use_template(spec: ModelSpec, name: str) -> None:
