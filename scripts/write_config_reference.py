@@ -20,7 +20,10 @@ def _table(title: str, members: list[Key], known: Mapping[str, str]) -> str:
 
 def tables() -> str:
     causal = settings.Config
-    parts = [_table("All recipes", list(keys(Config)), {}), _table("sft, multipack, lora and gpt", own_keys(causal), {})]
+    parts = [
+        _table("All recipes", list(keys(Config)), {}),
+        _table("sft, multipack, lora and gpt", own_keys(causal), {}),
+    ]
     for name in recipes.BUILT_IN:
         schema = recipes.find(name).schema
         base = causal if issubclass(schema, causal) else Config

@@ -65,6 +65,7 @@ def own_keys(schema: type[BaseModel], base: type[BaseModel] = Config) -> list[Ke
 def starter(recipe: str, schema: type[BaseModel]) -> str:
     """The required keys, and those that a recipe adds or sets differently, at their defaults."""
     shown = {key.name for key in own_keys(schema)} | {"data.path", *_ALWAYS_SHOWN}
+    shown -= set(getattr(schema, "not_in_starter", ()))
     lines = [f"recipe: {recipe}", f"output: runs/{recipe.rpartition(':')[2].lower()}  # a path or URI"]
     for section in ("data", "model", "train", "scale"):
         members = [key for key in keys(schema) if key.name in shown and key.name.rpartition(".")[0] == section]

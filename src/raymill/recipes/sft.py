@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, override
+from typing import Annotated, Any, ClassVar, Literal, override
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -15,6 +15,15 @@ from raymill.recipes.causal import CausalRecipe
 
 _ADAPTER_LR = 5e-4
 _STEPS_PER_EPOCH = 32
+_OF_SPEECH_AND_SONGS = (
+    "locales",
+    "path_column",
+    "transcript_column",
+    "speech_vocab",
+    "spaced",
+    "genres",
+    "extend_tokenizer",
+)
 
 
 class Data(causal.Data):
@@ -47,6 +56,8 @@ class Generate(causal.Generate):
 
 
 class Config(causal.Config):
+    not_in_starter: ClassVar = [f"data.{name}" for name in _OF_SPEECH_AND_SONGS]
+
     output: Location = Field(default="runs/sft", validate_default=True)
     data: Data
     model: Model = Model()

@@ -103,7 +103,7 @@ def _has_examples(file: DataFile, columns: Columns) -> bool | None:
     return None
 
 
-def _tables(files: Sequence[DataFile], columns: Columns) -> list[DataFile]:
+def _tables(files: Sequence[DataFile], columns: Columns, preferred: Kind) -> list[DataFile]:
     """JSON and CSV files also hold settings and notes, so beside other data they count only if they hold examples."""
     chosen = {file: _stem(file) for file in with_suffix(files, _ALWAYS_DATA)}
     others = [file for file in with_suffix(files, (".json", ".csv", ".tsv")) if not _named([file], *_NOT_DATA)]
@@ -112,9 +112,8 @@ def _tables(files: Sequence[DataFile], columns: Columns) -> list[DataFile]:
     for file, verdict in verdicts.items():
         if verdict is not False and file.name[-4:] in endings and _stem(file) not in stems:
             stems.add(chosen.setdefault(file, _stem(file)))
-    alone = not chosen and not any(
-        storage.name(file.name).lower() != "readme.md" for file in with_suffix(files, text_files.SUFFIXES)
-    )
+    texts = [file for file in with_suffix(files, text_files.SUFFIXES) if not _named([file], "readme.md")]
+    alone = not chosen and (preferred == "chats" or not texts)
     return [file for file in files if file in (verdicts if alone else chosen)]
 
 
@@ -163,7 +162,7 @@ def find(indexer: Indexer, key: str, location: str, data: Data, preferred: Kind)
     if not (old or data.extend_tokenizer or any(_holds_events(file, data.text_column) for file in lists)):
         lists = []
     if not old:
-        records = _tables(sorted(set(files) - set(lists), key=lambda file: file.name), columns)
+        records = _tables(sorted(set(files) - set(lists), key=lambda file: file.name), columns, preferred)
         first = first_record(records, names)
     if records and preferred == "songs" and (others := plain + lists):
         if with_suffix(records, _ALWAYS_DATA) or _has_examples(records[0], columns):
