@@ -165,8 +165,10 @@ def check(config: ConfigSource, overrides: Sequence[str] = (), gpu_memory: float
         indexer = Indexer(cache, mapper, skip_bad=True) if cache else Indexer(scratch, skip_bad=True)
         try:
             job = job_of(with_start(_lenient(recipe, scratch), RunFolder(scratch)), indexer)
-        except InputError:
+        except InputError as error:
             yield from _bad_records(indexer.skipped)
+            if indexer.skipped:
+                raise InputError(str(error).replace(indexer.skipped[0], "see above")) from error
             raise
         yield from (*dict.fromkeys(indexer.notices), *_bad_records(indexer.skipped), *_data(job))
         if (bad := len(indexer.skipped)) and not recipe.config.data.skip_bad:

@@ -202,8 +202,9 @@ def slices(location: str, size: int, columns: Sequence[str] = ()) -> Iterator[Sl
     ending = "." + location.lower().rpartition(".")[2]
     if ending == ".parquet":
         return _row_groups(location)
-    if ending in LINES and _NOT_LINES.match(storage.read_ranges(location, [(0, 1 << 16)])[0]):
-        ending = ".json"
+    if ending in LINES:
+        with storage.open_input(location) as file:
+            ending = ".json" if _NOT_LINES.match(file.read(1 << 16)) else ending
     if ending in _WALKERS:
         walk = _WALKERS[ending]
         return _walked(location, size, partial(walk, columns=columns) if walk is walkers.csv_rows else walk)

@@ -27,7 +27,7 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 _ALWAYS_DATA = (*tables.LINES, ".parquet")  # and the only tables before version 3 of the index
 _READ = (*tables.SUFFIXES, *text_files.SUFFIXES)
 _EVENT = re.compile(r"(^| )(new_measure|(wait|tempo):\d+)( |$)")
-_LOOKED_AT, _MOST_UNKNOWN = 10, 10_000  # records
+_LOOKED_AT = 10  # records
 
 
 @dataclass(frozen=True)
@@ -172,8 +172,6 @@ def find(indexer: Indexer, key: str, location: str, data: Data, preferred: Kind)
         records = []
     if not (shape := columns.shape(first)) and "input_ids" in first and not old:
         return Found("ids", *by_name(indexer, records))
-    if first and not (old or shape or any(map(columns.shape, islice(sound_records(records, names), _MOST_UNKNOWN)))):
-        raise InputError(f"{key}: {records[0].location}: its first record {columns.unknown(first)}")
     is_text = not shape or (data.text_column in first and not columns.renamed)
     if records and (preferred != "stream" or not is_text):
         return Found("records", *by_name(indexer, records))
