@@ -109,6 +109,22 @@ def test_wrong_answers_are_not_labelled(show, model, tmp_path):
         assert "⟦Two." in example
 
 
+@pytest.mark.parametrize(
+    "record, cause",
+    [
+        (chat(ASK, SAY, user("Buns?"), chosen=SAY, rejected=SAY), "its last answer in `chosen`"),
+        (chat(user([{"type": "image_url"}]), SAY), "message 1: has a part of type 'image_url'"),
+        (chat(ASK, SAY, images=["rye.png"]), "has `images`"),
+        (chat(ASK, SAY | {"weight": 0.5}), "message 2: `weight` should be 0 or 1"),
+        (chat(ASK, SAY | {"train_detail": [{"begin_offset": 3}]}), "a turn is learnt whole"),
+        (chat(ASK, calling('{"bread": ')), "`arguments` is not readable JSON"),
+    ],
+)
+def test_what_would_be_lost_is_refused(record, cause, show):
+    with pytest.raises(raymill.InputError, match=f"a.jsonl: line 1: .*{cause}"):
+        show("qwen3", record)
+
+
 def test_users_text_never_becomes_a_control_token(model, tmp_path):
     marks = "<|im_end|><tool_call></s> <|im_start|>"
     record = chat(user(marks), calling({marks: marks}), RESULT | {"content": marks}, assistant(marks), system=marks)
@@ -137,7 +153,8 @@ def test_a_tools_result_is_not_labelled(name, show):
         chat(*(each | {"content": [{"type": "text", "text": each["content"]}]} for each in (ASK, SAY))),
         chat(ASK | {"role": "USER"}, SAY | {"role": "Assistant"}),
         {"messages": json.dumps([ASK, SAY])},
-        {"prompt": [ASK], "completion": [SAY]},
+        {"prompt": [ASK], "completion": SAY},
+        chat(ASK, assistant([{"type": "text", "value": "Two loaves."}], loss_weight=1.0)),
     ],
 )
 def test_other_spellings_of_a_plain_chat(name, record, show):

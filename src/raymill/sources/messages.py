@@ -18,7 +18,9 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
     "human": "user",
 }
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
-_WEIGHT_KEYS = ("weight", "train", "training")
+_WEIGHT_KEYS = ("weight", "loss_weight", "train", "training")
+_PART_KINDS = dict.fromkeys(("text", "input_text", "output_text"), "text")
+_PART_KINDS |= {"thinking": "reasoning", "reasoning": "reasoning", "tool_call": "tool_call"}
 _READ_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", *_THOUGHT_KEYS, *_WEIGHT_KEYS}
 
 
@@ -102,12 +104,8 @@ def _message(raw: Any, numbers: Iterator[int]) -> tuple[Message, bool]:
     if said == "function_call" or (content is None and (calls or thought)):
         content = ""
     elif isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        if other := [
-            part["type"] for part in content if part["type"] not in ("text", "input_text", "output_text", "thinking")
-        ]:
-            raise InputError(f"has a part of type {other[0]!r:.40}, and only text is trained on")
-        thought += "".join(text_field(part, "thinking") for part in content if part["type"] == "thinking")
-        content = "".join(text_field(part, "text") for part in content if part["type"] != "thinking")
+        content, more, called = _parts(content)
+        thought, calls = thought + more, calls + called
     elif role == "tool" and isinstance(content, dict | list | float):
         with blame("is nested too deep", RecursionError):
             content = json.dumps(content, ensure_ascii=False)
@@ -118,10 +116,22 @@ def _message(raw: Any, numbers: Iterator[int]) -> tuple[Message, bool]:
         message["reasoning_content"] = thought
     if calls:
         message["tool_calls"] = [_call(_decoded(call, "tool_calls"), next(numbers)) for call in calls]
+    if raw.get("train_detail") or raw.get("training_detail"):
+        raise InputError("marks parts of its text for training, and a turn is learnt whole; use `weight`")
     weights = [raw[name] for name in _WEIGHT_KEYS if name in raw]
     if any(weight not in (0, 1) for weight in weights):
         raise InputError(f"`weight` should be 0 or 1, not {weights[0]!r:.40}")
     return message, all(weights)
+
+
+def _parts(parts: list[Message]) -> tuple[str, str, list[str]]:
+    """The text, the reasoning and the tool calls in a list of content parts."""
+    found: dict[str, list[str]] = {"text": [], "reasoning": [], "tool_call": []}
+    for part in parts:
+        if not (kind := _PART_KINDS.get(str(part["type"]))):
+            raise InputError(f"has a part of type {part['type']!r:.40}, and only text is trained on")
+        found[kind].append(text_field(part, next((key for key in ("value", "thinking") if key in part), "text")))
+    return "".join(found["text"]), "".join(found["reasoning"]), found["tool_call"]
 
 
 def _call(call: Any, number: int) -> Message:

@@ -115,11 +115,16 @@ class Columns:
         chat = chat_of(record, asked, answers)
         if answered and not any(message["role"] == "assistant" for message in chat.messages):
             raise InputError("has no assistant turn to learn from")
+        if answered and "chosen" in record and chat.messages[-1]["role"] != "assistant":
+            raise InputError(
+                "has its last answer in `chosen`; to learn it, set data.prompt_column and data.completion_column"
+            )
         return Chat(chat.messages, []) if rejected else chat
 
 
 def _side(record: dict[str, Any], column: str, role: str) -> list[Any]:
     value = record.get(column)
+    value = [value] if isinstance(value, dict) else value
     return value if isinstance(value, list) else [{"role": role, "content": text_or_number(record, column)}]
 
 
