@@ -10,6 +10,7 @@ import tiny
 import torch
 import transformers
 from chatting import assistant, config, indexed, user
+from support import assert_same_curve
 
 import raymill
 
@@ -54,16 +55,29 @@ def test_it_answers_and_stops(name, turn, model, tmp_path):
     assert raymill.generate(run, [ASK["content"]]) == [ANSWER]
 
 
-@pytest.mark.parametrize("twins", [True, False])
-def test_an_adapter_learns_a_stop_token_that_its_base_never_saw(twins, tmp_path):
-    def untrain(lm, tokenizer):
+def base_model(folder, twins):
+    """With `twins`, its control tokens have the embeddings of twenty others, as tokens that were never trained do."""
+
+    def edit(lm, tokenizer):
         lm.lm_head.weight.mul_(20)
         for weight in (lm.lm_head.weight, lm.model.embed_tokens.weight) if twins else ():
             weight[[*range(100, 120), *tokenizer.added_tokens_decoder]] = weight[100].clone()
 
-    run = learn(
-        real_templates.model(tmp_path / "base", "gemma3", untrain), tmp_path, "model.lora={}", "train.max_steps=120"
-    )
+    return real_templates.model(folder / "base", "gemma3", edit)
+
+
+@pytest.mark.slow
+def test_an_adapter_with_control_tokens_has_the_same_curve_under_fsdp(tmp_path):
+    data = tiny.text_corpus(tmp_path / "a.jsonl")
+    values = config(data, base_model(tmp_path, True), tmp_path / "one", "model.lora={}", "train.epochs=1")
+    raymill.train(values)
+    raymill.train(values, [f"output={tmp_path / 'two'}", "scale.workers=2", "scale.strategy=fsdp"])
+    assert_same_curve(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.parametrize("twins", [True, False])
+def test_an_adapter_learns_a_stop_token_that_its_base_never_saw(twins, tmp_path):
+    run = learn(base_model(tmp_path, twins), tmp_path, "model.lora={}", "train.max_steps=120")
     tokenizer, lm = (
         transformers.AutoTokenizer.from_pretrained(run / "model"),
         peft.AutoPeftModelForCausalLM.from_pretrained(run / "model"),
