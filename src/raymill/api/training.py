@@ -58,7 +58,7 @@ def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
         raise InputError(f"data.path: {data.path} holds no examples to train on{cause}")
     indexer.places = splits.outcome(indexer, data)
     indexer.notices.insert(0, splits.describe(indexer.places))
-    version = f"-{VERSION}" if indexer.version > 1 else ""
+    version = f"-{indexer.version}" if indexer.version > 1 else ""
     fingerprint = f"{indexer.fingerprint}-{digest(recipe.origin(corpus.assets))}{version}"
     val = corpus.val.sample(data.max_val_examples) if corpus.val else None
     if val is None and data.val_path:

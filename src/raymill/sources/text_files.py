@@ -11,7 +11,7 @@ from raymill.data.files import DataFile
 from raymill.errors import InputError
 from raymill.formats import tables
 
-SUFFIXES = (".txt", ".text", ".md", *tables.SUFFIXES)
+SUFFIXES = (".txt", ".text", ".md")
 PIECE_BYTES = 4 << 20
 _LOOK_AHEAD = 1 << 12
 _BEFORE_WORD = re.compile(rb"(?<=[^\x00-\x20]) [!-;=-\x7f\xc3-\xe0\xe4-\xff]")
@@ -121,7 +121,7 @@ def pieces(files: Sequence[DataFile], column: str, fraction: float, version: int
     small = fraction * sum(file.size for file in files)
     for number, file in enumerate(files):
         if file.name.lower().endswith(tables.SUFFIXES):
-            parts = tables.slices(file.location, file.size)
+            parts = list(tables.slices(file.location, file.size, [column]))
             found += [
                 Records(part, column, file.size // len(parts), fraction, at)
                 for at, part in enumerate(parts, len(found))
