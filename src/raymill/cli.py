@@ -46,7 +46,7 @@ def check(
     config: ConfigFile,
     overrides: Overrides = None,
     gpu_memory: Annotated[
-        float | None, typer.Option(metavar="GB", help="Run no step, and say how the run would fit GPUs of this size.")
+        float | None, Option(metavar="GB", help="Run no step, and say how the run would fit GPUs of this size.")
     ] = None,
 ) -> None:
     """A dry run: list every bad record, show an example, and time a few steps."""

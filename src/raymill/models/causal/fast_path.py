@@ -151,7 +151,7 @@ def swap_layers(lm: Any) -> None:
             elif type(layer) is NewGELUActivation:
                 setattr(parent, name, nn.GELU("tanh"))
             elif type(layer).__name__ in _PLAIN_NORMS:
-                setattr(parent, name, RMSNorm(layer.weight, layer.variance_epsilon))  # type: ignore[arg-type]
+                setattr(parent, name, RMSNorm(layer.weight, layer.variance_epsilon))
 
 
 class LastBlockRows:

@@ -32,8 +32,10 @@ def _pretrained(key: str, name: str, architecture: Any, dtype: torch.dtype, wher
         folder = spec.readable(name)
         original = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **where)
         architecture.get_text_config().vocab_size = original.get_text_config().vocab_size
+        # The hub's kernels would be fetched unasked, and would replace our layers' `forward` at each `train()`.
+        options = {"use_kernels": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
         lm, found = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, config=architecture, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **where
+            folder, config=architecture, dtype=dtype, **options, **where
         )
     if unfilled := sorted({*found["missing_keys"], *(mismatch[0] for mismatch in found["mismatched_keys"])}):
         raise InputError(
@@ -107,7 +109,7 @@ def _with_other_modalities(model: CausalLM, dtype: torch.dtype) -> Any:
         return model.lm
     with spec.loading("model.name", model.original):
         location = pinned_model(model.original, model.notes["base"]) if "base" in model.notes else model.original
-        where = {"dtype": dtype, "revision": model.notes.get("revision", "main")}
+        where = {"dtype": dtype, "use_kernels": False, "revision": model.notes.get("revision", "main")}
         whole = transformers.AutoModelForImageTextToText.from_pretrained(spec.readable(location), **where)
     decoder = model.lm.get_decoder()
     whole.set_submodule(next(name for name, part in whole.named_modules() if type(part) is type(decoder)), decoder)
