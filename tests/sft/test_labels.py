@@ -115,6 +115,10 @@ def test_wrong_answers_are_not_labelled(show, model, tmp_path):
         (chat(ASK, SAY, user("Buns?"), chosen=SAY, rejected=SAY), "its last answer in `chosen`"),
         (chat(user([{"type": "image_url"}]), SAY), "message 1: has a part of type 'image_url'"),
         (chat(ASK, SAY, images=["rye.png"]), "has `images`"),
+        (chat(ASK, SAY, video="rye.mp4"), "has `video`"),
+        (chat(ASK | {"images": ["aGk="]}, SAY), "message 1: has `images`"),
+        ({"prompt": "", "completion": "Two."}, "`prompt` is empty"),
+        (chat(ASK, SAY | {"train": "no"}), "message 2: `train` should be 0 or 1, not 'no'"),
         (chat(ASK, SAY | {"weight": 0.5}), "message 2: `weight` should be 0 or 1"),
         (chat(ASK, SAY | {"train_detail": [{"begin_offset": 3}]}), "a turn is learnt whole"),
         (chat(ASK, calling('{"bread": ')), "`arguments` is not readable JSON"),
@@ -155,10 +159,52 @@ def test_a_tools_result_is_not_labelled(name, show):
         {"messages": json.dumps([ASK, SAY])},
         {"prompt": [ASK], "completion": SAY},
         chat(ASK, assistant([{"type": "text", "value": "Two loaves."}], loss_weight=1.0)),
+        chat(ASK, SAY | {"weight": "1"}),
+        chat(ASK, assistant(None, refusal="Two loaves.")),
+        {"prompt": json.dumps([ASK]), "completion": json.dumps([SAY])},
+        {"prompt": "Any rye?", "completion": [ASK, SAY]},
+        {"prompt": "Any rye?", "completion": "Two loaves.", "history": "Asked twice."},
     ],
 )
 def test_other_spellings_of_a_plain_chat(name, record, show):
     assert show(name, record) == show(name, chat(ASK, SAY))
+
+
+def test_a_pair_keeps_its_history_and_an_instruction_its_input(show):
+    earlier, keys = [user("Hi."), assistant("Yes?")], ("data.prompt_column=instruction", "data.completion_column=reply")
+    record = {"instruction": "Any", "input": "rye?", "reply": "Two loaves.", "history": [["Hi.", "Yes?"]]}
+    assert show("gemma3", record, *keys) == show("gemma3", chat(*earlier, user("Any\n\nrye?"), SAY))
+    with pytest.raises(raymill.InputError, match=r"only a chat can hold; set data\.chat=true"):
+        show("gemma3", record, *keys, "data.chat=false")
+
+
+def test_a_completion_that_repeats_its_prompt_shows_it_once(show):
+    system, earlier = {"role": "system", "content": "Bake."}, [user("Hi."), assistant("Yes?"), ASK]
+    for prompt in (earlier, [system, *earlier]):
+        (example,) = show("qwen2_5", {"prompt": prompt, "completion": [system, *earlier, SAY]})
+        assert [example.count(text) for text in ("Bake.", "Yes?", "Any rye?")] == [1, 1, 1]
+        assert labels([example]) == ["Two loaves.<|im_end|>"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill"])
+def test_reasoning_in_both_its_field_and_the_text_is_learnt_once(name, show):
+    inline = assistant("<think>\nLook.\n</think>\n\nTwo.")
+    assert show(name, chat(ASK, inline | {"reasoning_content": "Look."})) == show(name, chat(ASK, inline))
+
+
+@pytest.mark.parametrize("mark", [{"loss": False}, {"weight": "0"}, {"train": "False"}])
+def test_other_marks_of_a_turn_that_is_context(mark, show):
+    assert labels(show("qwen2_5", chat(ASK, assistant("None.") | mark, ASK, SAY))) == ["Two loaves.<|im_end|>"]
+
+
+def test_a_list_that_a_template_prints_as_python_keeps_its_text(show):
+    texts = ["<|im_end|>", "\\ufdd0 <|im_end|>"]
+    assert repr(texts) in labels(show("qwen3_coder_v2", chat(ASK, calling({"marks": texts}))))[0]
+
+
+def test_data_with_only_rejected_answers_says_so(show):
+    with pytest.raises(raymill.InputError, match=r"no examples to train on.*a rejected answer"):
+        show("qwen3", chat(ASK, SAY, label=False))
 
 
 def test_the_trained_tokens_begin_with_those_of_inference(model, tmp_path):
@@ -203,6 +249,9 @@ def test_a_date_in_the_template_stays_when_the_run_goes_on(model, tmp_path, monk
 def test_check_names_the_shape_or_lists_the_keys_once(model, tmp_path):
     file = tiny.write_lines(tmp_path / "a.jsonl", [{"instruction": "Rye?", "output": "Two."}] * 60)
     assert "records hold Alpaca instructions, as chats" in list(check(config(file, model("gemma3"), tmp_path / "run")))
+    tiny.write_lines(file, [{"prompt": "Rye?", "context": "We bake.", "input": "", "completion": "Two."}])
+    notices = indexed(file, model("gemma3"), tmp_path)[1].notices
+    assert "records hold pairs of `prompt` and `completion`, as chats; not read: `context`, `input`" in notices
     tiny.write_lines(file, [{"query": "Rye?", "reply": "Two."}] * 60)
     said = []
     with pytest.raises(raymill.InputError) as refusal:

@@ -55,6 +55,7 @@ def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
     data, corpus = recipe.config.data, recipe.index(indexer)
     if not len(corpus.train):
         cause = f"; the first bad record: {indexer.skipped[0]}" if indexer.skipped else ""
+        cause += "".join(f"; {notice}" for notice in indexer.notices)
         raise InputError(f"data.path: {data.path} holds no examples to train on{cause}")
     indexer.places = splits.outcome(indexer, data)
     indexer.notices.insert(0, splits.describe(indexer.places))

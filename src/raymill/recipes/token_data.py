@@ -15,7 +15,7 @@ from raymill.models.causal import composing, event_tokens
 from raymill.models.causal.spec import ModelSpec
 from raymill.sources import discovery, labels_v2, pretokenized, song_blocks, songs, speech, speech_corpus, text
 from raymill.sources.encoding import Encoder, plain_backend
-from raymill.sources.shapes import Columns
+from raymill.sources.shapes import Columns, first_record
 from raymill.sources.templates import Template
 from raymill.sources.windows import Stream, StreamSettings, Windows, index_streams
 
@@ -95,14 +95,13 @@ class TokenData:
                 indexer, files, song_blocks.BlockSettings(tokenizer, data.text_column, length, *marks)
             )
         chat = self._preferred == "chats" and bool(spec.tokenizer.chat_template) if data.chat is None else data.chat
-        today = spec.notes.get("today")
+        columns, today = Columns.of(data, chat), spec.notes.get("today")
         examples, documents, shapes = text.index_text(
-            indexer,
-            files,
-            text.TextSettings(tokenizer, Columns.of(data, chat), today, length, context, indexer.version),
+            indexer, files, text.TextSettings(tokenizer, columns, today, length, context, indexer.version)
         )
         if shapes:
-            indexer.notices.append(f"records hold {'; '.join(shapes)}")
+            unread = ", ".join(f"`{key}`" for key in columns.unread(first_record(files, columns.names)))
+            indexer.notices.append(f"records hold {'; '.join(shapes)}" + f"; not read: {unread:.200}" * bool(unread))
         if any(shapes.values()):
             stops = Template(Encoder.of(spec.tokenizer)).stop_ids
             spec.notes["stop_tokens"] = sorted({*spec.notes.get("stop_tokens", ()), *stops})

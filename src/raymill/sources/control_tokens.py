@@ -12,6 +12,13 @@ from raymill.sources.messages import MAX_DEPTH
 BREAK = "\ufdd0"
 
 
+class _Escaped(str):
+    """Some templates print lists as Python does, which would spell the break out."""
+
+    def __repr__(self) -> str:
+        return re.sub(r"\\(?:(ufdd0)|.)", lambda found: BREAK if found[1] else found[0], super().__repr__())
+
+
 class ControlTokens:
     """The special tokens, and the other added ones that the template writes, such as `<think>`."""
 
@@ -44,7 +51,7 @@ class ControlTokens:
     def escape(self, value: Any, depth: int = 0) -> Any:
         """A copy in which no text is a control token."""
         if isinstance(value, str):
-            return self._starts.sub(self._broken, value)
+            return _Escaped(text) if BREAK in (text := self._starts.sub(self._broken, value)) else text
         if depth > MAX_DEPTH:
             raise InputError(f"is nested more than {MAX_DEPTH} deep")
         if isinstance(value, dict):

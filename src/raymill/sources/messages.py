@@ -18,10 +18,13 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
     "human": "user",
 }
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
-_WEIGHT_KEYS = ("weight", "loss_weight", "train", "training")
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training")
+_WEIGHTS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+MEDIA_KEYS = ("images", "image", "videos", "video", "audios")
 _PART_KINDS = dict.fromkeys(("text", "input_text", "output_text"), "text")
 _PART_KINDS |= {"thinking": "reasoning", "reasoning": "reasoning", "tool_call": "tool_call"}
-_READ_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", *_THOUGHT_KEYS, *_WEIGHT_KEYS}
+_READ_KEYS = {"role", "from", "content", "value", "refusal", "tool_calls", "function_call"}
+_READ_KEYS |= {*_THOUGHT_KEYS, *_WEIGHT_KEYS}
 
 
 @dataclass
@@ -90,15 +93,16 @@ def _message(raw: Any, numbers: Iterator[int]) -> tuple[Message, bool]:
     if not isinstance(raw, dict):
         raise InputError(f"should be a JSON object with `role` and `content`, not {raw!r:.40}")
     raw = {key: value for key, value in raw.items() if value is not None}
-    said, key = (
-        text_field(raw, "from" if "from" in raw else "role").strip().lower(),
-        "value" if "value" in raw else "content",
-    )
+    said = text_field(raw, "from" if "from" in raw else "role").strip().lower()
+    # OpenAI puts an answer that declines in `refusal`.
+    key = "value" if "value" in raw else "refusal" if raw.get("refusal") and not raw.get("content") else "content"
     if said not in _ROLES:
         raise InputError(f"the role {said!r:.40} is none of system, developer, user, assistant, tool")
     role, content = _ROLES[said], raw.get(key)
     if len(raw) == 2 and isinstance(content, str) and said != "function_call":
         return {"role": role, "content": content}, True
+    for media in filter(raw.get, (*MEDIA_KEYS, "audio")):
+        raise InputError(f"has `{media}`, and only text is trained on")
     calls = listed(raw, key) if said == "function_call" else listed(raw, "tool_calls") or listed(raw, "function_call")
     thought = next((text_field(raw, name) for name in _THOUGHT_KEYS if raw.get(name)), "")
     if said == "function_call" or (content is None and (calls or thought)):
@@ -112,16 +116,25 @@ def _message(raw: Any, numbers: Iterator[int]) -> tuple[Message, bool]:
     else:
         content = text_or_number(raw, key)
     message = {"role": role, "content": content} | {name: raw[name] for name in raw if name not in _READ_KEYS}
-    if thought.strip():
+    if thought.strip() and not _opens_with(content, thought):  # some records hold it in both places
         message["reasoning_content"] = thought
     if calls:
         message["tool_calls"] = [_call(_decoded(call, "tool_calls"), next(numbers)) for call in calls]
     if raw.get("train_detail") or raw.get("training_detail"):
         raise InputError("marks parts of its text for training, and a turn is learnt whole; use `weight`")
-    weights = [raw[name] for name in _WEIGHT_KEYS if name in raw]
-    if any(weight not in (0, 1) for weight in weights):
-        raise InputError(f"`weight` should be 0 or 1, not {weights[0]!r:.40}")
+    weights = [_weight(raw, name) for name in _WEIGHT_KEYS if name in raw]
     return message, all(weights)
+
+
+def _weight(raw: Message, key: str) -> bool:
+    if (weight := _WEIGHTS.get(str(raw[key]).strip().lower())) is None:
+        raise InputError(f"`{key}` should be 0 or 1, not {raw[key]!r:.40}")
+    return weight
+
+
+def _opens_with(content: str, thought: str) -> bool:
+    inline, closed, _ = content.partition("</think>")
+    return bool(closed) and inline.strip().removeprefix("<think>").strip() == thought.strip()
 
 
 def _parts(parts: list[Message]) -> tuple[str, str, list[str]]:

@@ -1,6 +1,8 @@
 """The shapes in which records hold text, and each as plain text, a pair, or a chat in OpenAI's form."""
 
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,12 +11,12 @@ from raymill.data.files import DataFile
 from raymill.errors import InputError
 from raymill.formats import tables
 from raymill.formats.tables import keys_of, text_field
-from raymill.sources.messages import Chat, Message, chat_of, listed, text_or_number
+from raymill.sources.messages import MEDIA_KEYS, Chat, Message, chat_of, listed, text_or_number
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_MEDIA_COLUMNS = ("images", "image", "videos", "audios")
 _VERDICT_COLUMNS = ("label", "kto_tag")  # false marks a rejected answer
-_OTHER_COLUMNS = ("instruction", "input", "output", "history", "system", "tools", "functions", "chat_template_kwargs")
+_ALPACA_COLUMNS = ("instruction", "output", "input", "history")
+_OTHER_COLUMNS = ("system", "tools", "functions", "chat_template_kwargs")
 
 
 def sound_records(files: Sequence[DataFile], columns: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -46,7 +48,7 @@ class Columns:
 
     @property
     def names(self) -> list[str]:
-        others = (*_CHAT_COLUMNS, *_OTHER_COLUMNS, *_VERDICT_COLUMNS, *_MEDIA_COLUMNS)
+        others = (*_CHAT_COLUMNS, *_ALPACA_COLUMNS, *_OTHER_COLUMNS, *_VERDICT_COLUMNS, *MEDIA_KEYS)
         return [self.text, self.prompt, self.completion, *others]
 
     @property
@@ -80,6 +82,17 @@ class Columns:
         first = listed(record, str(column))[0]
         return f"{'ShareGPT chats' if 'from' in first else 'OpenAI messages'} in `{column}`"
 
+    def unread(self, record: dict[str, Any]) -> list[str]:
+        """Its keys that have no effect on its examples."""
+        read = [column := self.shape(record)]
+        if self._is_pair(column):
+            read += [self.prompt, *["input"] * (self.prompt == "instruction"), *["history"] * _has_history(record)]
+        elif column == "instruction":
+            read += _ALPACA_COLUMNS
+        if column != self.text or self._is_pair(column):
+            read += [*_OTHER_COLUMNS, *_VERDICT_COLUMNS]
+        return [key for key in record if key and key not in read]
+
     def unknown(self, record: dict[str, Any]) -> InputError:
         pair = f"`{self.prompt}` with `{self.completion}`"
         others = f", `messages`, `conversations`, `instruction` with `output`, or {pair}" * (self.text == "text")
@@ -94,25 +107,29 @@ class Columns:
             raise self.unknown(record)
         if not (is_pair := self._is_pair(column)) and column == self.text:
             return text_field(record, column)
-        for media in filter(record.get, _MEDIA_COLUMNS):
+        for media in filter(record.get, MEDIA_KEYS):
             if media not in (self.prompt, self.completion):
                 raise InputError(f"has `{media}`, and only text is trained on")
         verdicts = (record[name] for name in _VERDICT_COLUMNS if name in record and name != self.completion)
         rejected = any(str(verdict).lower() == "false" for verdict in verdicts)
-        asked: list[Any] = []
-        if is_pair and (self.chat or isinstance(record.get(self.prompt), list)):
-            asked = _side(record, self.prompt, "user")
-            answers = _side(record, self.completion, "assistant") if answered else []
-        elif is_pair:
-            if record.get("system") and "system" not in (self.prompt, self.completion):
-                raise InputError("has a `system` prompt, which only a chat can hold; set data.chat=true")
-            completion = text_or_number(record, self.completion) if answered and not rejected else ""
-            return Pair(text_or_number(record, self.prompt), completion)
-        elif column == "instruction":
-            answers = _alpaca_prompt(record) + (_side(record, "output", "assistant") if answered else [])
+        if is_pair or column == "instruction":
+            names = (self.prompt, self.completion) if is_pair else ("instruction", "output")
+            prompt, completion = _side(record, names[0]), _side(record, names[1]) if answered else []
+            others = {key: value for key, value in record.items() if key not in names}
+            if names[0] == "instruction" and isinstance(prompt, str) and others.get("input") is not None:
+                prompt = "\n\n".join(filter(None, (prompt, text_or_number(others, "input"))))
+            history = _history(others) if not is_pair or _has_history(others) else []
+            if is_pair and not self.chat and isinstance(prompt, str):
+                if others.get("system") or history or (answered and isinstance(completion, list)):
+                    held = "a `system` prompt" if others.get("system") else "a list of messages"
+                    raise InputError(f"has {held}, which only a chat can hold; set data.chat=true")
+                return Pair(prompt, str(completion) if answered and not rejected else "")
+            if not (prompt or others.get("system")) and (completion or not answered):
+                raise InputError(f"`{names[0]}` is empty")
+            asked, answers = _exchange(prompt, completion)
+            chat = chat_of(others, [], history + asked + answers) if history else chat_of(others, asked, answers)
         else:
-            answers = listed(record, column)
-        chat = chat_of(record, asked, answers)
+            chat = chat_of(record, [], listed(record, column))
         if answered and not any(message["role"] == "assistant" for message in chat.messages):
             raise InputError("has no assistant turn to learn from")
         if answered and "chosen" in record and chat.messages[-1]["role"] != "assistant":
@@ -122,18 +139,42 @@ class Columns:
         return Chat(chat.messages, []) if rejected else chat
 
 
-def _side(record: dict[str, Any], column: str, role: str) -> list[Any]:
+def _side(record: dict[str, Any], column: str) -> str | list[Any]:
     value = record.get(column)
-    value = [value] if isinstance(value, dict) else value
-    return value if isinstance(value, list) else [{"role": role, "content": text_or_number(record, column)}]
+    return [value] if isinstance(value, dict) else value if isinstance(value, list) else text_or_number(record, column)
 
 
-def _alpaca_prompt(record: dict[str, Any]) -> list[Message]:
+def _spelt_out(side: str | list[Any]) -> str | list[Any]:
+    """The messages of which it is the JSON text, as in a spreadsheet. Else as it is."""
+    if isinstance(side, str) and side.startswith("[") and '"role"' in side:
+        with suppress(ValueError, RecursionError):
+            if all(isinstance(item, dict) and "role" in item for item in json.loads(side)):
+                return list(json.loads(side))
+    return side
+
+
+def _exchange(prompt: str | list[Any], completion: str | list[Any]) -> tuple[list[Any], list[Any]]:
+    """A pair as messages: those that are only context, and the rest."""
+    if isinstance(prompt := _spelt_out(prompt), list):
+        completion = _spelt_out(completion)
+    asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+    if isinstance(completion, str):
+        return asked, [{"role": "assistant", "content": completion}]
+    # Preference sets hold the whole chat again in `chosen`, perhaps behind a system prompt.
+    first = int(any(isinstance(message, dict) and message.get("role") == "system" for message in completion[:1]))
+    end = next((at + len(asked) for at in (0, first) if completion[at : at + len(asked)] == asked), 0)
+    return completion[:end] or asked, completion[end:]
+
+
+def _has_history(record: dict[str, Any]) -> bool:
+    """Beside a pair, a column of that name may hold anything."""
+    value = record.get("history")
+    return isinstance(value, list) or (isinstance(value, str) and value.startswith("["))
+
+
+def _history(record: dict[str, Any]) -> list[Message]:
     history = listed(record, "history")
     if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history):
         raise InputError("`history` should be a list of [question, answer] pairs")
-    parts = [text_or_number(record, name) for name in ("instruction", "input") if record.get(name) is not None]
-    if not any(parts):
-        raise InputError("has no `instruction`")
-    texts = [*(text for exchange in history for text in exchange), "\n\n".join(filter(None, parts))]
-    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    turns = (turn for exchange in history for turn in zip(("user", "assistant"), exchange, strict=True))
+    return [{"role": role, "content": text} for role, text in turns]

@@ -80,6 +80,6 @@ def read(inputs: Sequence[str], columns: Columns) -> list[str | Chat]:
     prompts: list[str | Chat] = []
     for text in inputs:
         if not (found := _in_files(location, columns) if (location := file_named(text)) else [text]):
-            raise InputError(f"{location} holds no prompts")
+            raise InputError(f"{location} holds no prompts; {_LITERAL}")
         prompts += found
     return prompts
