@@ -235,6 +235,12 @@ def hub():
         server.shutdown()
 
 
+def test_prompts_that_cannot_be_downloaded_are_refused(reference, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(raymill.InputError, match="cannot download hf://datasets/bakery/none"):
+        raymill.generate(reference, ["hf://datasets/bakery/none/a.jsonl"])
+
+
 def test_a_data_set_on_the_hub(hub, reference, model, tmp_path):
     file = write_config(
         tmp_path / "c.yaml", config("hf://datasets/bakery/orders", model("smollm2"), tmp_path / "run", *TRAINING)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from raymill import storage
 from raymill.data import archives
-from raymill.data.files import DataFile, list_files
+from raymill.data.files import DataFile, downloaded, list_files
 from raymill.data.index import Indexer
 from raymill.errors import InputError, blame
 from raymill.formats import tables
@@ -25,7 +25,7 @@ def file_named(text: str) -> str | None:
     is_data = text.lower().endswith((*_READ, *archives.SUFFIXES))
     if storage.is_remote(text) and not is_data:
         return None
-    location = storage.resolve(text)
+    location = downloaded(storage.resolve(text))
     if all(len(part.encode()) < 256 for part in text.split("/")) and storage.exists(location):
         return None if storage.is_folder(location) else location
     if " " not in text and is_data:
