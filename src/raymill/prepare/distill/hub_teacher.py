@@ -27,7 +27,12 @@ class TransformersTeacher(Teacher):
             # One more than is read, since some models put a norm after whichever layer is their last.
             config.num_hidden_layers = min(layers, self._layer + 1)
             model, found = transformers.AutoModel.from_pretrained(
-                folder, config=config, dtype=torch.float32, trust_remote_code=False, use_kernels=False, output_loading_info=True,
+                folder,
+                config=config,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                use_kernels=False,
+                output_loading_info=True,
             )
         if missing := sorted(name for name in found["missing_keys"] if not name.startswith("pooler.")):
             raise InputError(f"--teacher: {source.name} has no weights for {missing[0]}")
