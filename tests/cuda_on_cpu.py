@@ -57,27 +57,34 @@ class Recorder:
         return replay, result
 
 
-def _attend(query, key, value, bounds, longest, causal, scale, left, right):
-    assert bounds.dtype == torch.int32 and bounds[-1] == len(query) and bounds.diff().max() <= longest
-    places = torch.arange(len(query))
-    example, behind = torch.searchsorted(bounds, places, right=True), places[:, None] - places
-    seen = (example[:, None] == example) & ((behind <= left) | (left < 0))
+def _attend(query, key, value, bounds, key_bounds, longest, causal, scale, left, right):
+    for ends, tokens in ((bounds, query), (key_bounds, key)):
+        assert ends.dtype == torch.int32 and ends[-1] == len(tokens) and ends.diff().max() <= max(longest)
+    places, key_places = torch.arange(len(query)), torch.arange(len(key))
+    example = torch.searchsorted(bounds, places, right=True)
+    behind = (places + (key_bounds - bounds)[example])[:, None] - key_places  # an example's ends are lined up
+    seen = example[:, None] == torch.searchsorted(key_bounds, key_places, right=True)
+    seen &= (behind <= left) | (left < 0)
     seen &= (behind >= 0) | (not causal and right != 0)
     key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
     weights = (torch.einsum("qhd,khd->hqk", query, key) * scale).masked_fill(~seen, -torch.inf).softmax(-1)
     return weights, key, value
 
 
-def _forward(query, key, value, bounds, _, longest, __, rate, causal, return_debug_mask, *, scale, **more):
+def _forward(
+    query, key, value, bounds, key_bounds, longest, most_keys, rate, causal, return_debug_mask, *, scale, **more
+):
     reach = more["window_size_left"], more["window_size_right"]
-    weights, _, value = _attend(query, key, value, bounds, longest, causal, scale, *reach)
+    weights, _, value = _attend(query, key, value, bounds, key_bounds, (longest, most_keys), causal, scale, *reach)
     result = torch.empty_like(query).copy_(torch.einsum("hqk,khd->qhd", weights, value))
     return result, torch.zeros(query.shape[1], len(query)), *torch.zeros(3, 1)
 
 
-def _backward(grad, query, key, value, result, _, bounds, __, longest, ___, rate, causal, *unused, scale, **more):
+def _backward(
+    grad, query, key, value, result, _, bounds, key_bounds, longest, most_keys, rate, causal, *unused, scale, **more
+):
     reach = more["window_size_left"], more["window_size_right"]
-    weights, keys, values = _attend(query, key, value, bounds, longest, causal, scale, *reach)
+    weights, keys, values = _attend(query, key, value, bounds, key_bounds, (longest, most_keys), causal, scale, *reach)
     scores = weights * (torch.einsum("qhd,khd->hqk", grad, values) - (grad * result).sum(2).T[:, :, None]) * scale
     shared = torch.einsum("hqk,qhd->khd", scores, query), torch.einsum("hqk,qhd->khd", weights, grad)
     grads = (

@@ -80,3 +80,9 @@ class HeldBytes(raymill.Callback):
 
     def on_step(self, run):
         run.log({"held": self.held})
+
+
+class Interrupt(raymill.Callback):
+    def on_step(self, run):
+        if run.step == 7:
+            raise KeyboardInterrupt

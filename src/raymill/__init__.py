@@ -7,7 +7,9 @@ from raymill.engine.callback import Callback
 from raymill.errors import InputError, RaymillError
 
 if TYPE_CHECKING:
-    from raymill.api.models import evaluate, export, generate
+    from raymill.api.comparing import report
+    from raymill.api.generating import generate, predict
+    from raymill.api.models import evaluate, export
     from raymill.api.sweeps import sweep
     from raymill.api.training import train
     from raymill.cluster.datasets import read_npz, read_tfrecords, read_zips
@@ -19,7 +21,9 @@ _HOMES = {
     "train": "api.training",
     "sweep": "api.sweeps",
     "evaluate": "api.models",
-    "generate": "api.models",
+    "generate": "api.generating",
+    "predict": "api.generating",
+    "report": "api.comparing",
     "export": "api.models",
     "read_zips": "cluster.datasets",
     "read_npz": "cluster.datasets",
@@ -34,9 +38,11 @@ __all__ = [
     "evaluate",
     "export",
     "generate",
+    "predict",
     "read_npz",
     "read_tfrecords",
     "read_zips",
+    "report",
     "sweep",
     "train",
 ]

@@ -25,6 +25,10 @@ _OVERRIDE = re.compile(r"(seed|(data|model|train|scale|generate|export)\.[\w.]+)
 _TEXT, _SCALE = "Normalisation (by default the teacher's own, or Vosk's if it has only a vocab.txt)", "Scale"
 
 
+def _with_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:
+    return [text for text in arguments if not _OVERRIDE.match(text)], list(filter(_OVERRIDE.match, arguments))
+
+
 def _show_result(summary: dict[str, Any]) -> None:
     from raymill.callbacks.progress_bar import figures
 
@@ -114,11 +118,10 @@ def generate(
         Argument(metavar="[INPUT | key=value]...", help="Prompts or files, and keys such as generate.seed=1."),
     ] = None,
     output: Annotated[str | None, Option(help="Where a recipe that makes files writes them.")] = None,
+    data: Annotated[str | None, Option(help="Records to answer, each written again to --output FILE.jsonl.")] = None,
 ) -> None:
     """Run a model on prompts or files."""
-    overrides = [argument for argument in arguments or () if _OVERRIDE.match(argument)]
-    inputs = [argument for argument in arguments or () if not _OVERRIDE.match(argument)]
-    for result in raymill.generate(run, inputs, overrides, output=output):
+    for result in raymill.generate(run, *_with_overrides(arguments or []), output=output, data=data):
         print(result)
 
 
@@ -133,13 +136,12 @@ def export(
 
 
 @app.command()
-def report(run: Annotated[str, Argument(metavar="RUN", help="A run's or a sweep's folder.")]) -> None:
-    """Write report.html, also for a run that has not finished."""
-    from raymill import storage
-    from raymill.api.loading import open_run
-    from raymill.reporting.page import write_report
-
-    print(write_report(open_run(storage.resolve(run))))
+def report(
+    arguments: Annotated[list[str], Argument(metavar="RUN... [key=value]...", help="Runs' folders, or a sweep's.")],
+    data: Annotated[str | None, Option(help="Prompts for the runs to answer; by default some held-out ones.")] = None,
+) -> None:
+    """Write report.html, also for a run that has not finished, or put several runs side by side."""
+    print(raymill.report(*_with_overrides(arguments), data=data))
 
 
 @_prepare.command()

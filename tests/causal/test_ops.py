@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from raymill.objectives.next_token import cross_entropy
+from raymill.objectives.next_token import Logits, cross_entropy
 from raymill.ops.attention import attend
 from raymill.ops.cpu import linear
 from raymill.ops.segments import Segments
@@ -56,10 +56,10 @@ def test_the_chunked_loss_equals_whole_logits(scale, cap, smoothing):
     inputs = hidden, *weights = random((1100, 64), (6000, 64), (3000, 64), scale=0.5)
     targets, logits = torch.randint(9000, (1100,)), scale * hidden @ torch.cat(weights).T
     logits = cap * torch.tanh(logits / cap) if cap else logits
-    ours, _ = cross_entropy(hidden, weights, targets, scale=scale, cap=cap, smoothing=smoothing)
+    ours = cross_entropy(Logits(hidden, weights, scale, cap), targets, smoothing=smoothing)[0]
     assert_same(ours, functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing), inputs)
     with torch.no_grad():
-        assert cross_entropy(hidden, weights, logits.argmax(1))[1] >= 1095
+        assert cross_entropy(Logits(hidden, weights), logits.argmax(1))[2] >= 1095
 
 
 @pytest.mark.parametrize("transposed", [False, True])

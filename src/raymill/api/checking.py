@@ -40,18 +40,18 @@ _SHOWN_CHARACTERS, _LISTED_ALIKE = 1200, 3
 _PERCENTILES = {"shortest": 0, "median": 50, "95% up to": 95, "longest": 100}
 
 
-def _timed(trainer: TrainStep, step: Step | InputError) -> tuple[float, float]:
+def _timed(trainer: TrainStep, step: Step | InputError, shares: bool = True) -> tuple[float, float]:
     if isinstance(step, InputError):
         raise step
     began = time.perf_counter()
     try:
-        loss = trainer.step(trainer.stage(step), 0.0)[0].item()
+        loss = trainer.step(trainer.stage(step, shares), 0.0)[0].item()
     except Fallback as fallback:
         if fallback.execution.micro_batch_size != trainer.execution.micro_batch_size:
             raise RaymillError("this pass ran out of memory; a run would go on with a smaller one") from None
         notify(str(fallback))
         trainer.fall_back(fallback)
-        return _timed(trainer, step)
+        return _timed(trainer, step, shares)
     if not math.isfinite(loss):
         raise Diverged("the loss is not finite before any training; check the data and train.precision")
     return time.perf_counter() - began, loss
@@ -97,7 +97,7 @@ def _steps(job: Job) -> Iterator[str]:
     )
     ids = np.tile(memory.heaviest_row(examples), size)
     tokens = int(examples.lengths[ids].sum())
-    loss = _timed(trainer, Step(0, [examples.collate(examples.read(ids, 1))], 1, len(ids), tokens))[1]
+    loss = _timed(trainer, Step(0, [examples.collate(examples.read(ids, 1))], 1, len(ids), tokens), shares=False)[1]
     yield (
         f"largest batch: {size} rows a pass, {tokens:,} tokens, loss {loss:.4g}, "
         f"peak memory {_peak_bytes(device) / 2**30:.2f} GiB on {hardware.describe(device)}"
@@ -105,6 +105,8 @@ def _steps(job: Job) -> Iterator[str]:
     loader, seconds = Loader(examples, job.plan, size, 0, scale.workers), list[float]()
     while sum(seconds) < _TIMED_SECONDS and len(seconds) < min(_TIMED_STEPS, job.steps):
         seconds.append(_timed(trainer, loader.load(range(len(seconds), len(seconds) + 1))[0])[0])
+    if trainer.shared_tokens:
+        yield f"shared prefixes: {trainer.shared_tokens:.0%} of these steps' tokens need not be computed again"
     each = statistics.median(seconds)
     where = "" if scale.workers == 1 else f", if each of the {scale.workers} workers is as quick as this machine"
     yield f"estimate: {each:.3g} s a step, {datetime.timedelta(seconds=round(each * job.steps))} of training{where}"

@@ -114,6 +114,13 @@ def with_start(recipe: Recipe[Any, Any], run: RunFolder, pin: bool = False) -> R
         return type(recipe)(recipe.config, run.start)
 
 
+def first_model(run: RunFolder, overrides: Sequence[str]) -> tuple[Recipe[Any, Any], Path]:
+    """The recipe and the assets that build a run's model as it was before the first step. A sweep's best trial's."""
+    if run.is_sweep:
+        run = RunFolder(run / f"trials/{int(run.read_summary()['best_trial']):04d}")
+    return with_start(load_recipe(run.config, overrides), run), storage.local_folder(run.assets)
+
+
 def _check_base_of_version_1(run: RunFolder, config: ConfigSource, model: str) -> None:
     """An adapter of release 0.1.0 stores no fingerprint of its base model, but its run's fingerprint covers it."""
     trained = load_recipe(config)

@@ -1,4 +1,4 @@
-"""What is done with a trained model: `eval`, `generate` and `export`."""
+"""What is done with a trained model: `eval` and `export`."""
 
 import re
 import tempfile
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from raymill import folders, storage
-from raymill.api.loading import open_model
+from raymill.api.loading import first_model, open_model
 from raymill.data import splits
 from raymill.data.examples import Examples
 from raymill.data.index import Indexer, version_of
-from raymill.engine import evaluation, hardware, memory
+from raymill.engine import evaluation, hardware, memory, reference
 from raymill.engine.distributed import World
 from raymill.engine.eval_step import EvalStep
 from raymill.engine.recipe import Recipe
@@ -27,11 +27,11 @@ def _saved(recipe: Recipe[Any, Any]) -> Path:
     return storage.local_folder(recipe.start)
 
 
-def _evaluator(recipe: Recipe[Any, Any], overrides: Sequence[str]) -> EvalStep:
+def evaluator_of(recipe: Recipe[Any, Any], overrides: Sequence[str], assets: Path | None = None) -> EvalStep:
     # The device of the training may not be this machine's.
     chosen = any(override.startswith("scale.device=") for override in overrides)
     device = hardware.local_device(recipe.config.scale.device if chosen else "auto")
-    return EvalStep(recipe, _saved(recipe), World(device))
+    return EvalStep(recipe, assets or _saved(recipe), World(device))
 
 
 def _own_validation(recipe: Recipe[Any, Any], run: RunFolder, indexer: Indexer, keys: set[str]) -> Examples | None:
@@ -52,16 +52,22 @@ def _own_validation(recipe: Recipe[Any, Any], run: RunFolder, indexer: Indexer, 
     return examples
 
 
+def _indexer(recipe: Recipe[Any, Any], run: RunFolder, scratch: str, version: int) -> Indexer:
+    data = recipe.config.data
+    earlier = None if data.cache else run.cache
+    return Indexer(data.cache or scratch, skip_bad=data.skip_bad, earlier=earlier, version=version)
+
+
+def own_validation(recipe: Recipe[Any, Any], run: RunFolder, scratch: str) -> Examples | None:
+    examples = _own_validation(recipe, run, _indexer(recipe, run, scratch, version_of(run.data_fingerprint())), set())
+    return examples and examples.sample(recipe.config.data.max_val_examples)
+
+
 def evaluate(run: Location, overrides: Sequence[str] = (), *, data: Location | None = None) -> dict[str, float]:
     """The validation metrics of a run or checkpoint, on its own validation data or on all of `data`."""
     with open_model(storage.resolve(run), overrides) as (recipe, folder), tempfile.TemporaryDirectory() as scratch:
         settings = recipe.config.data
-        indexer = Indexer(
-            settings.cache or scratch,
-            skip_bad=settings.skip_bad,
-            earlier=None if settings.cache else folder.cache,
-            version=version_of(folder.data_fingerprint() if data is None else None),
-        )
+        indexer = _indexer(recipe, folder, scratch, version_of(folder.data_fingerprint() if data is None else None))
         if data is not None:
             examples = recipe.validation(indexer, storage.resolve(data))
             if indexer.split:
@@ -73,21 +79,12 @@ def evaluate(run: Location, overrides: Sequence[str] = (), *, data: Location | N
             raise InputError("there are no validation examples; name some with --data")
         for notice in indexer.all_notices():
             notify(notice)
-        evaluator = _evaluator(recipe, overrides)
+        if recipe.needs_reference:
+            first, assets = first_model(folder, overrides)
+            examples = reference.with_reference(evaluator_of(first, overrides, assets), examples)
+        evaluator = evaluator_of(recipe, overrides)
         scoring = recipe.scoring(_saved(recipe))
         return evaluation.evaluate(evaluator, examples, memory.micro_batch_size(evaluator, examples), scoring).metrics
-
-
-def generate(
-    run: Location, inputs: Sequence[str] = (), overrides: Sequence[str] = (), *, output: Location | None = None
-) -> list[str]:
-    """What a run's model makes of each input: a prompt or a file, as its recipe's page says."""
-    if bad := [text for text in inputs if text.encode(errors="replace").decode() != text]:
-        raise InputError(f"{bad[0]!a:.80} is not UTF-8 text")
-    with open_model(storage.resolve(run), overrides) as (recipe, _):
-        evaluator = _evaluator(recipe, overrides)
-        with evaluator.evaluating():
-            return list(recipe.generate(evaluator.model, inputs, None if output is None else storage.resolve(output)))
 
 
 def export(run: Location, output: Location | None = None, overrides: Sequence[str] = ()) -> str:
@@ -101,5 +98,5 @@ def export(run: Location, output: Location | None = None, overrides: Sequence[st
         # Never inside a checkpoint, which would be pruned, nor inside `model/`.
         target = target or folder / f"export{f'-{int(earlier[1])}' if earlier and source != folder.location else ''}"
         with folders.writing(target, ours=False) as staging:
-            recipe.export(recipe.build(_saved(recipe), torch.float32).eval(), staging)
+            recipe.export(recipe.without_loss().build(_saved(recipe), torch.float32).eval(), staging)
     return target

@@ -27,6 +27,7 @@ from raymill.reporting.page import write_report
 from raymill.run import lock
 from raymill.run.checkpoints import Checkpoint
 from raymill.run.folder import FINISHED, RunFolder, asset_hashes
+from raymill.run.model_card import write_card
 
 
 def mapper_for(config: Config, stack: ExitStack) -> Mapper:
@@ -119,6 +120,7 @@ def _complete_results(folder: RunFolder, say: Callable[[str], None]) -> None:
         checkpoint = final_checkpoint(folder)
         with folders.writing(folder.model) as staging:
             save_checkpoint(folder, checkpoint, staging, exactly=False)
+            write_card(staging, load_recipe(folder.config).config, folder.read_summary())
         say(f"{folder.model} was missing, and is written again from the checkpoint of step {checkpoint.step}")
     if not storage.exists(folder / "report.html"):
         write_report(folder)

@@ -14,6 +14,7 @@ from raymill.engine.run_state import Run
 from raymill.errors import Diverged
 from raymill.run import lock
 from raymill.run.checkpoints import Checkpoint
+from raymill.run.model_card import write_card
 
 
 class FinalModel(Callback):
@@ -47,8 +48,9 @@ class FinalModel(Callback):
         lock.check_still_owned(run.folder.location, job.owner)
         model = model_of(job.recipe, run.assets, checkpoint, run.trainer.dtype) if run.trainer.sharded else run.model
         with folders.writing(run.folder.model) as staging:
-            saved = job.recipe.save(model.eval(), staging) or {}
-        run.summary = run.folder.write_summary(_summary(run, step, final, saved))  # last, as it marks the run finished
+            summary = _summary(run, step, final, job.recipe.save(model.eval(), staging) or {})
+            write_card(staging, job.config, summary)
+        run.summary = run.folder.write_summary(summary)  # last, as it marks the run finished
 
 
 def _summary(run: Run, step: int, final: Evaluation, saved: dict[str, Any]) -> dict[str, Any]:
@@ -64,7 +66,8 @@ def _summary(run: Run, step: int, final: Evaluation, saved: dict[str, Any]) -> d
         "train_seconds": progress.seconds,
         "eval_seconds": progress.eval_seconds,
         "tokens_per_second": progress.tokens / seconds,
-        "mfu": mfu(job, trainer, progress.tokens / seconds),
+        "mfu": mfu(job, trainer, (1 - trainer.shared_tokens) * progress.tokens / seconds),
+        "shared_tokens": trainer.shared_tokens,
         "data_wait_share": progress.data_wait_seconds / seconds,
         "parameters": trainer.count_parameters(),
         "trained_parameters": sum(weight.numel() for weight in trainer.weights.values()),

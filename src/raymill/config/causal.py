@@ -47,6 +47,8 @@ class Model(config.Model):
     """Fields of the transformers config."""
     chat_template: Annotated[str, AfterValidator(hub_name_or_location)] | None = None
     """A Jinja file, or a model to take the chat template from. It is saved with the result."""
+    teacher: Annotated[str, AfterValidator(hub_name_or_location)] | None = None
+    """A causal model with the same tokenizer. Its next-token distribution is learnt in place of the labels."""
 
 
 class Pretrained(Model):

@@ -19,6 +19,8 @@ class Examples(ABC):
     """The tokens (or frames) of each example: the work that it takes."""
     pack_length: int | None = None
     """With a length, examples are packed, and `train.batch_size` counts packs and not examples."""
+    groups: np.ndarray | None = None
+    """Neighbours with the same number here are packed together, as far as they fit."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -46,6 +48,7 @@ class _Subset(Examples):
         self.whole, self.ids = whole, ids
         self.lengths = whole.lengths[ids]
         self.pack_length = whole.pack_length
+        self.groups = None if whole.groups is None else whole.groups[ids]
 
     def read(self, ids: np.ndarray, salt: int) -> list[Any]:
         return self.whole.read(self.ids[ids], salt)

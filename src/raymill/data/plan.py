@@ -24,6 +24,15 @@ class _Window:
     starts: np.ndarray  # row r is ids[starts[r] : starts[r + 1]]
 
 
+def _runs(lengths: np.ndarray, groups: np.ndarray, capacity: int) -> np.ndarray | None:
+    """Where each run of one group begins, and then the count of all. No run of several is larger than a pack."""
+    begins, room = np.append(True, groups[1:] != groups[:-1]), 0
+    for at in np.flatnonzero(~begins).tolist():
+        room = (capacity - lengths[at - 1] if begins[at - 1] else room) - lengths[at]
+        begins[at] = room < 0
+    return None if begins.all() else np.flatnonzero(np.append(begins, True))
+
+
 class Plan:
     def __init__(
         self,
@@ -32,9 +41,13 @@ class Plan:
         seed: int,
         pack_length: int | None = None,
         max_steps_per_epoch: int | None = None,
+        groups: np.ndarray | None = None,
     ) -> None:
         self.lengths, self.batch_size, self.seed, self.pack_length = lengths, batch_size, seed, pack_length
-        blocks = self._random(0).permutation(-(-len(lengths) // BLOCK))
+        # From here on, a run of examples that stay together counts as one.
+        self._runs = _runs(lengths, groups, pack_length) if pack_length and groups is not None else None
+        self._sizes = lengths if self._runs is None else np.add.reduceat(lengths, self._runs[:-1])
+        blocks = self._random(0).permutation(-(-len(self._sizes) // BLOCK))
         self._blocks = np.array_split(blocks, -(-len(blocks) // WINDOW_BLOCKS))
         self._rows = np.array([self._row_of(self._members(window)).max() + 1 for window in range(len(self._blocks))])
         self.rows_per_epoch = int(self._rows.sum())
@@ -65,17 +78,19 @@ class Plan:
             starts = window.starts[row - firsts[place] : stop - firsts[place] + 1].tolist()
             rows += [window.ids[start:end] for start, end in pairwise(starts)]
             row += len(starts) - 1
-        return rows
+        if (runs := self._runs) is None:
+            return rows
+        return [np.concatenate([np.arange(runs[run], runs[run + 1]) for run in members]) for members in rows]
 
     def _random(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=purpose))
 
     def _members(self, window: int) -> np.ndarray:
         ids = (self._blocks[window][:, None] * BLOCK + np.arange(BLOCK)).ravel()
-        return ids[ids < len(self.lengths)]
+        return ids[ids < len(self._sizes)]
 
     def _row_of(self, ids: np.ndarray) -> np.ndarray:
-        return np.arange(len(ids)) if self.pack_length is None else pack(self.lengths[ids], self.pack_length)
+        return np.arange(len(ids)) if self.pack_length is None else pack(self._sizes[ids], self.pack_length)
 
     def _window_order(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         ordered = self._ordered

@@ -8,11 +8,11 @@ _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_WORDS = ("red", "green", "blue", "fox", "owl", "hare", "jumps", "sleeps", "waits", "north", "east", "under")
+WORDS = ("red", "green", "blue", "fox", "owl", "hare", "jumps", "sleeps", "waits", "north", "east", "under")
 
 
 def write(folder: Path) -> dict[str, Any]:
-    turns = [(f"Shout {word}.", f"{word.upper()}!") for word in _WORDS] * 40
+    turns = [(f"Shout {word}.", f"{word.upper()}!") for word in WORDS] * 40
     chats = [{"messages": [{"role": "user", "content": a}, {"role": "assistant", "content": b}]} for a, b in turns]
     (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     (folder / "chatml.jinja").write_text(_CHATML)

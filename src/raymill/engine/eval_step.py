@@ -13,6 +13,7 @@ from torch import nn
 
 from raymill import process
 from raymill.data.examples import Arrays
+from raymill.data.loading import Step
 from raymill.engine import distributed, hardware, self_check
 from raymill.engine.distributed import World
 from raymill.engine.execution import Execution
@@ -69,6 +70,13 @@ class EvalStep:
             torch.backends.cuda.enable_flash_sdp(False)
             self.execution = replace(self.execution, flash_attention=False)
             self.notices += dict.fromkeys(filter(None, problems))
+
+    def share_prefixes(self, step: Step[Arrays], training: bool) -> Step[Arrays]:
+        """With the tokens that its examples share computed once. Under FSDP the count of passes has to stay."""
+        real, fillers = step.micro_batches[: step.real], step.micro_batches[step.real :]
+        parts = [[arrays] for arrays in real] if self.sharded else [real] * bool(real)
+        passes = [arrays for part in parts for arrays in self.recipe.share_prefixes(self.model, part, training) or part]
+        return replace(step, micro_batches=passes + fillers, real=len(passes))
 
     def forward(self, arrays: Arrays) -> Sums:
         with hardware.autocast(self.world.device, self.dtype):

@@ -26,7 +26,7 @@ class Evaluation:
     seconds: float = 0.0
 
 
-def _together(evaluator: EvalStep, work: Callable[[], Any]) -> list[Any]:
+def together(evaluator: EvalStep, work: Callable[[], Any]) -> list[Any]:
     """Every worker's result. A bad record on one worker is raised on all."""
     try:
         with evaluator.evaluating():
@@ -53,9 +53,8 @@ def _loss_sums(evaluator: EvalStep, examples: Examples, micro_batch_size: int) -
                 raise step
             if bad:
                 break
-            for number, arrays in enumerate(
-                step.micro_batches if evaluator.sharded else step.micro_batches[: step.real]
-            ):
+            step = evaluator.share_prefixes(step, training=False)
+            for number, arrays in enumerate(step.micro_batches[: None if evaluator.sharded else step.real]):
                 for name, value in evaluator.forward(arrays).items():
                     if number < step.real:
                         totals[name] = totals.get(name, 0) + (value.double() if hasattr(value, "double") else value)
@@ -73,13 +72,13 @@ def _scores(evaluator: EvalStep, examples: Examples, group: int) -> dict[int, Sc
 def evaluate(evaluator: EvalStep, examples: Examples, micro_batch_size: int, scoring: Scoring | None) -> Evaluation:
     began = time.perf_counter()
     sums: Counter[str] = Counter()
-    for part in _together(evaluator, lambda: _loss_sums(evaluator, examples, micro_batch_size)):
+    for part in together(evaluator, lambda: _loss_sums(evaluator, examples, micro_batch_size)):
         sums.update(part)
     metrics = {"loss": sums["loss"] / sums["count"] if sums["count"] else float("nan"), "examples": len(examples)}
     samples: list[dict[str, Any]] = []
     if scoring and scoring.limit:
         scored = examples.sample(scoring.limit)
-        parts = _together(evaluator, lambda: _scores(evaluator, scored, scoring.group))
+        parts = together(evaluator, lambda: _scores(evaluator, scored, scoring.group))
         for _, scores in sorted({at: scores for part in parts for at, scores in part.items()}.items()):
             sums.update(scores.sums)
             samples += scores.samples

@@ -33,9 +33,8 @@ class Job:
     @cached_property
     def plan(self) -> Plan:
         examples, train = self.corpus.train, self.config.train
-        return Plan(
-            examples.lengths, train.batch_size, self.config.seed, examples.pack_length, train.max_steps_per_epoch
-        )
+        rest = examples.pack_length, train.max_steps_per_epoch, examples.groups
+        return Plan(examples.lengths, train.batch_size, self.config.seed, *rest)
 
     @property
     def steps(self) -> int:

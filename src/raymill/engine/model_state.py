@@ -28,7 +28,7 @@ def model_of(
 ) -> nn.Module:
     """On the CPU, for saving. Large weights are mapped from a temporary file, as the host may not hold them all."""
     seed_torch(recipe.config.seed, 0)
-    model: nn.Module = recipe.build(assets, frozen)
+    model: nn.Module = recipe.without_loss().build(assets, frozen)
     saved, offset = recipe.saved_dtype(model), 0
     with tempfile.TemporaryFile(prefix="raymill-") as file:
         for weight in filter(lambda weight: weight.requires_grad, model.parameters()):

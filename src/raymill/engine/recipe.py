@@ -1,10 +1,11 @@
 """What a recipe gives the engine."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from raymill.data.files import list_files
 from raymill.data.fingerprints import sampled_fingerprint
 from raymill.data.index import Indexer
 from raymill.errors import InputError
-from raymill.ops.segments import AttentionLayout, Bounds, Grid, Segments
+from raymill.ops.segments import AttentionLayout, Bounds, Branches, Grid, Segments
 
 # A model's forward pass returns sums over its batch: `loss`, and the `count` by which it is to be divided. An optional
 # `penalty` is trained on like the loss but not reported. All others go to `Recipe.metrics` after an evaluation.
@@ -59,6 +60,19 @@ class Batch:
             return Bounds(self["bounds"], len(self.host["longest"]))
         return Grid(self["slots"], [self[name] for name in self.host if name.startswith("real_keys")])
 
+    def branches(self) -> Branches:
+        """The layout of a batch with shared prefixes."""
+        if self.static_shapes:
+            longest = len(self.host["longest"])
+            return Branches(Bounds(self["bounds"], longest), Bounds(self["key_bounds"], longest), self["keys"])
+        queries, keys = (Segments(self.host[name], self.device) for name in ("lengths", "key_lengths"))
+        return Branches(queries, keys, self["keys"])
+
+    @property
+    def labels(self) -> Tensor | int:
+        """How many of the `targets` are real."""
+        return self["real"].sum() if self.static_shapes else len(self.host["targets"])
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -90,6 +104,7 @@ class Recipe[C: Config, M: nn.Module](ABC):
     schema: ClassVar[type[Config]] = Config
     eval_every: ClassVar[int | None] = None
     """The default pace of evaluation in steps; None for each epoch's end."""
+    needs_reference: ClassVar[bool] = False
     goals: ClassVar[Mapping[str, Goal]] = {"val_loss": Goal("min")}
     """The metrics that a sweep may rank by."""
     validation_keys: ClassVar[tuple[str, ...]] = (
@@ -103,6 +118,17 @@ class Recipe[C: Config, M: nn.Module](ABC):
         # `build` the weights. It is also how a finished model is opened for `eval`, `generate` and `export`.
         self.start = start
         self.keeps_precision = False  # `save` is only opening a checkpoint, and must not round its weights
+        self.computes_loss = True  # if not, `build` may leave out what only the loss needs, such as a teacher
+
+    @property
+    def first_weights(self) -> str | None:
+        """Where they are, unless they are random."""
+        return self.start
+
+    def without_loss(self) -> Self:
+        """For saving a model, or generating with it."""
+        (other := copy.copy(self)).computes_loss = False
+        return other
 
     @abstractmethod
     def index(self, indexer: Indexer) -> Corpus:
@@ -156,6 +182,14 @@ class Recipe[C: Config, M: nn.Module](ABC):
         """
         return None
 
+    def share_prefixes(self, model: M, passes: list[Arrays], training: bool) -> list[Arrays] | None:
+        """The examples of these passes in others that have fewer `lengths` and the same sums; one pass stays one."""
+        return None
+
+    def reference(self, model: M, arrays: Arrays, device: torch.device) -> Tensor:
+        """With `needs_reference`: a row for each example from the untrained model. Batches get it as `reference`."""
+        raise NotImplementedError
+
     def rates(self, model: M) -> dict[nn.Parameter, float]:
         """Peak learning rates of the parameters that do not use `train.lr`."""
         return {}
@@ -183,6 +217,23 @@ class Recipe[C: Config, M: nn.Module](ABC):
     def generate(self, model: M, inputs: Sequence[str], output: str | None) -> Iterator[str]:
         """What `raymill generate` prints for its arguments. A recipe that makes files writes them to `output`."""
         raise InputError(f"the {self.config.recipe} recipe has nothing to generate")
+
+    @property
+    def prompt_columns(self) -> list[str]:
+        """Those of a record that `prompt` may read. A recipe that has some answers records in bulk."""
+        return []
+
+    def prompt(self, model: M, record: dict[str, Any]) -> Any:
+        """What a record asks, for `answer`. As a string, it is shown to the user."""
+        raise InputError(f"the {self.config.recipe} recipe answers no records")
+
+    def answer(self, model: M, prompts: Mapping[int, Any]) -> Iterator[tuple[int, str]]:
+        """Each prompt's number and its answer, in any order."""
+        raise NotImplementedError
+
+    def among(self, examples: Examples) -> Callable[[Any], bool]:
+        """What says whether one of these examples is the answer to a prompt."""
+        return lambda prompt: False
 
     def export(self, model: M, folder: Path) -> None:
         """Writes the model in the form in which it is deployed."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from raymill import storage
 from raymill.data.examples import Examples
 from raymill.data.loading import Step
-from raymill.engine import evaluation, startup
+from raymill.engine import evaluation, reference, startup
 from raymill.engine.callback import Report
 from raymill.engine.checkpoint_writer import CheckpointWriter
 from raymill.engine.execution import Fallback
@@ -40,6 +40,9 @@ class Run:
         self.is_main, self.scoring = self.world.is_main, job.recipe.scoring(self.assets)
         for notice in self.trainer.notices:
             self.say(notice)
+        if job.recipe.needs_reference:
+            self.say("the reference's log-probabilities are computed once, before the first step")
+            self.job = reference.referenced(job, self.trainer)
         self.progress, self._log = self._resume()
         if self.is_main:
             startup.store(job, self.world, self.trainer.execution)

@@ -55,6 +55,7 @@ class TrainStep(EvalStep):
             self._state |= {"scaler/scale": self._loss_scale, "scaler/clean_steps": self._clean_steps}
         self._buffers = [tensor for tensor in self._state.values() if not tensor.requires_grad]
         self._module, self._updating = self.model, False
+        self._tokens = self._spared = 0.0
         if world.size > 1 and not self.sharded:
             # Looking for unused weights also keeps DDP from regrouping its buckets after the first step, which
             # would change the order of a resumed run's sums.
@@ -88,9 +89,10 @@ class TrainStep(EvalStep):
             weight.copy_(weight.to(dtype))
 
     def count_parameters(self) -> int:
-        """A frozen byte holds two 4-bit weights, and frozen integers are their scales."""
+        """A frozen byte holds two 4-bit weights, and frozen integers are their scales. A teacher does not count."""
         each = {torch.uint8: 2, torch.int32: 0}
-        return sum(weight.numel() * each.get(weight.dtype, 1) for weight in self.model.parameters())
+        own = (weight for name, weight in self.model.named_parameters() if not name.startswith("objective."))
+        return sum(weight.numel() * each.get(weight.dtype, 1) for weight in own)
 
     def fall_back(self, fallback: Fallback) -> None:
         self.drop_graphs()
@@ -110,9 +112,20 @@ class TrainStep(EvalStep):
         # Nor can CUDA capture the random state that gradient checkpointing restores.
         return bool(self._graphs and self.execution.cuda_graphs and not self.execution.gradient_checkpointing)
 
-    def stage(self, step: Step[Arrays]) -> Step[Batch]:
+    @property
+    def shared_tokens(self) -> float:
+        """The share of this worker's tokens so far that shared prefixes have spared it."""
+        return self._spared / max(self._tokens, 1)
+
+    def stage(self, step: Step[Arrays], shares: bool = True) -> Step[Batch]:
         """The host's work for a step, which another thread may do."""
         device, batches = self.world.device, []
+        if shares:
+            step = self.share_prefixes(step, training=True)
+            self._tokens += step.tokens / self.world.size
+            self._spared += sum(
+                len(each["keys"]) - len(each["input_ids"]) for each in step.micro_batches if "keys" in each
+            )
         fills = self.execution.compile or (self._replays and len(step.micro_batches) == 1)
         for arrays in step.micro_batches:
             static = self.recipe.steady(self.model, arrays, device, self.dtype) if fills else None

@@ -162,6 +162,10 @@ def _rows(batch: pa.RecordBatch, names: Sequence[str], columns: Sequence[str], r
             yield others | (row if raw else {name: _as_written(row[name], kinds[name]) for name in row})
 
 
+def table_records(table: pa.Table, columns: Sequence[str]) -> Iterator[Any]:
+    return (row for batch in table.to_batches() for row in _rows(batch, table.column_names, columns, False))
+
+
 @dataclass(frozen=True)
 class _RowGroups(Slice):
     groups: tuple[int, ...]

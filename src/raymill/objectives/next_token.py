@@ -1,7 +1,6 @@
 """Cross-entropy straight from hidden states, a chunk of rows at a time, so that all logits never exist at once."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raymill.engine.compiling import fused
+from raymill.engine.recipe import Batch, Sums
 from raymill.ops import simulation
 from raymill.ops.cpu import matmul, weight_gradient
 
@@ -18,6 +18,30 @@ _FEWEST_ROWS = 512
 # A GPU's fast matrix kernels need sizes that are a multiple of this, and a vocabulary's may be anything.
 _ALIGNMENT = 8
 
+# Each row's token, or what gives some rows' probabilities of all tokens.
+type Targets = Tensor | Callable[[slice], Tensor]
+
+
+@dataclass(frozen=True)
+class Logits:
+    """`cap * tanh(scale * hidden @ cat(head).T / cap)`, not yet computed. Without a head, `hidden` is the logits."""
+
+    hidden: Tensor
+    head: Sequence[Tensor] = ()
+    scale: float = 1.0
+    cap: float | None = None
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Of the parts of the vocabulary."""
+        return tuple(map(len, self.head)) or (self.hidden.shape[1],)
+
+    def rows(self, chosen: slice, dtype: torch.dtype) -> Tensor:
+        """Some of them in fp32, without a gradient."""
+        hidden = self.hidden[chosen]
+        parts = [matmul(hidden.to(dtype), weight.to(dtype)) for weight in self.head] or [hidden.clone()]
+        return _joined(parts, self.sizes, self.scale, self.cap)
+
 
 @dataclass(frozen=True)
 class _Options:
@@ -26,50 +50,56 @@ class _Options:
     smoothing: float
     dtype: torch.dtype
     recording: bool
-    sizes: tuple[int, ...]  # of the parts of the vocabulary
+    sizes: tuple[int, ...]
+
+
+def _joined(parts: Sequence[Tensor], sizes: Sequence[int], scale: float, cap: float | None) -> Tensor:
+    pieces = [part[:, :size] for part, size in zip(parts, sizes, strict=True)]
+    logits = (torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]).float()
+    if scale != 1:
+        logits *= scale
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
 @fused
 def _chunk(
     targets: Tensor, *parts: Tensor, options: _Options, with_gradient: bool
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The summed loss, and either the count of right guesses or the gradient of each part of the logits."""
-    pieces = [part[:, :size] for part, size in zip(parts, options.sizes, strict=True)]
-    logits = (torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]).float()
-    if options.scale != 1:
-        logits *= options.scale
-    slope = None
-    if options.cap:
-        slope = 1 - logits.div_(options.cap).tanh_().square()
-        logits *= options.cap
-    targets = targets[:, None]
-    right = (logits.argmax(1, keepdim=True) == targets).sum() if not with_gradient else targets.new_zeros(())
+    """Each row's loss, and either the count of right guesses or the gradient of each part of the logits."""
+    logits = _joined(parts, options.sizes, options.scale, options.cap)
+    slope = 1 - (logits / options.cap).square() if options.cap and with_gradient else None
+    soft, smoothing = targets.ndim == 2, options.smoothing
+    right = (logits.argmax(1) == targets).sum() if not (with_gradient or soft) else logits.new_zeros(()).long()
     # In place, a chunk needs half the memory. Without such writes, the compiler makes one kernel of it.
     compiled = torch.compiler.is_compiling()
     log_probs = logits.log_softmax(1) if compiled else torch.log_softmax(logits, 1, out=logits)
-    loss = -log_probs.gather(1, targets).sum() * (1 - options.smoothing)
-    if options.smoothing:
-        loss -= log_probs.mean(1).sum() * options.smoothing
-    if not with_gradient:
-        return loss, right, []
-    if compiled:
-        columns = torch.arange(logits.shape[1], device=logits.device)
-        grad = log_probs.exp() - (columns == targets) * (1 - options.smoothing)
+    if soft:
+        losses = targets.xlogy(targets).addcmul_(targets, log_probs, value=-1).sum(1)
     else:
-        grad = log_probs.exp_().scatter_add_(1, targets, log_probs.new_full(targets.shape, options.smoothing - 1))
-    if options.smoothing:
-        grad -= options.smoothing / grad.shape[1]
+        losses = -log_probs.gather(1, targets[:, None])[:, 0] * (1 - smoothing)
+    if smoothing:
+        losses -= log_probs.mean(1) * smoothing
+    if not with_gradient:
+        return losses, right, []
+    if soft:
+        grad = log_probs.exp_().sub_(targets)
+    elif compiled:
+        columns = torch.arange(logits.shape[1], device=logits.device)
+        grad = log_probs.exp() - (columns == targets[:, None]) * (1 - smoothing)
+    else:
+        grad = log_probs.exp_().scatter_add_(1, targets[:, None], log_probs.new_full((len(targets), 1), smoothing - 1))
+    if smoothing:
+        grad -= smoothing / grad.shape[1]
     if slope is not None:
         grad *= slope
     grads = zip(grad.split(options.sizes, 1), parts, strict=True)
-    return loss, right, [_padded(piece.to(options.dtype).contiguous(), part.shape[1], 1) for piece, part in grads]
+    return losses, right, [_padded(piece.to(options.dtype).contiguous(), part.shape[1], 1) for piece, part in grads]
 
 
 def _chunk_rows(hidden: Tensor, vocabulary: int) -> int:
     most = _CPU_LOGITS // vocabulary
-    if simulation.is_gpu(
-        hidden.device
-    ):  # a small pass may be all that fits the card, and then its chunks must be small too
+    # A small pass may be all that fits the card, and then its chunks must be small too.
+    if simulation.is_gpu(hidden.device):
         most = max(min(_GPU_LOGITS // vocabulary, len(hidden) // 4), _GPU_LOGITS // 16 // vocabulary)
     return max(1, most // _FEWEST_ROWS) * _FEWEST_ROWS
 
@@ -95,64 +125,63 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, targets: Tensor, options: _Options, *weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, hidden: Tensor, targets: Targets, weights: Tensor | None, options: _Options, *head: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         with_gradient = options.recording and any(ctx.needs_input_grad)
         multiple = _ALIGNMENT if simulation.is_gpu(hidden.device) else 1
-        cast = [_padded(weight.to(options.dtype), len(weight) + -len(weight) % multiple, 0) for weight in weights]
+        cast = [_padded(part.to(options.dtype), len(part) + -len(part) % multiple, 0) for part in head]
         count = _chunk_rows(hidden, sum(options.sizes))
-        loss, right = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
+        losses, right = hidden.new_empty(len(hidden), dtype=torch.float32), hidden.new_zeros((), dtype=torch.int64)
         hidden_grad = torch.zeros_like(hidden) if with_gradient else hidden
-        weight_grads: list[Tensor | None] = [None] * len(weights)
-        for at in range(0, max(len(hidden), 1), count):
-            rows = hidden[at : at + count].to(options.dtype)
-            chunk_loss, chunk_right, grads = _chunk(
-                targets[at : at + count].clone(),  # or the compiler would specialize on the offset
-                *(matmul(rows, weight) for weight in cast),
+        head_grads: list[Tensor | None] = [None] * len(head)
+        for chosen in (slice(at, at + count) for at in range(0, max(len(hidden), 1), count)):
+            rows = hidden[chosen].to(options.dtype)
+            losses[chosen], chunk_right, grads = _chunk(
+                # A copy, or the compiler would specialize on the offset.
+                targets(chosen) if callable(targets) else targets[chosen].clone(),
+                *([matmul(rows, part) for part in cast] or [rows.clone()]),
                 options=options,
                 with_gradient=with_gradient,
             )
-            loss += chunk_loss
             right += chunk_right
+            if grads and weights is not None:
+                rows = (rows * weights[chosen, None]).to(options.dtype)
             for number in range(len(grads)):
-                hidden_grad[at : at + count] += matmul(grads[number], cast[number].T)
-                if ctx.needs_input_grad[3 + number]:
-                    weight_grads[number] = _add_weight_gradient(weight_grads[number], grads[number], rows)
+                hidden_grad[chosen] += matmul(grads[number], cast[number].T) if head else grads[0]
+                if head and ctx.needs_input_grad[4 + number]:
+                    head_grads[number] = _add_weight_gradient(head_grads[number], grads[number], rows)
             del grads
-        trimmed = [
-            grad if grad is None else grad[:size] for grad, size in zip(weight_grads, options.sizes, strict=True)
-        ]
-        ctx.grads, ctx.scale = [hidden_grad, None, None, *trimmed], options.scale
-        ctx.mark_non_differentiable(right)
-        return loss, right
+        if with_gradient and weights is not None:
+            hidden_grad *= weights[:, None]
+        trimmed = [grad if grad is None else grad[: len(part)] for grad, part in zip(head_grads, head, strict=True)]
+        ctx.grads, ctx.scale = [hidden_grad, None, None, None, *trimmed], options.scale
+        ctx.mark_non_differentiable(losses, right)
+        return (losses if weights is None else losses * weights).sum(), losses, right
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, outer: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         return tuple(None if grad is None else grad.mul_(outer * ctx.scale) for grad in grads)
 
 
-def cross_entropy(
-    hidden: Tensor,
-    weights: Sequence[Tensor],
-    targets: Tensor,
-    *,
-    scale: float = 1.0,
-    cap: float | None = None,
-    smoothing: float = 0.0,
-    real: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The summed loss of the logits `cap * tanh(scale * hidden @ cat(weights).T / cap)`.
-
-    The second result counts the rows whose largest logit is the target. It is counted only under `no_grad`.
-    Rows that are not `real` add nothing to the loss or to any gradient.
-    """
+def matmul_dtype(hidden: Tensor) -> torch.dtype:
     kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-    with torch.autocast(kind, enabled=False):
-        options = _Options(scale, cap, smoothing, dtype, torch.is_grad_enabled(), tuple(map(len, weights)))
-        if real is None:
-            return _CrossEntropy.apply(hidden, targets, options, *weights)
-        # A row of zeros finds all tokens alike, and so has a known loss.
-        loss, right = _CrossEntropy.apply(hidden * real[:, None], targets, options, *weights)
-        return loss - (~real).sum() * math.log(sum(options.sizes)), right
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+
+
+def cross_entropy(
+    logits: Logits, targets: Targets, weights: Tensor | None = None, smoothing: float = 0.0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sum of the rows' losses, each times its weight. From probabilities, a loss is their KL divergence.
+
+    Also each row's loss, without a gradient, and under `no_grad` the count of rows whose largest logit is the target.
+    """
+    dtype = matmul_dtype(logits.hidden) if logits.head else torch.float32
+    with torch.autocast(logits.hidden.device.type, enabled=False):
+        options = _Options(logits.scale, logits.cap, smoothing, dtype, torch.is_grad_enabled(), logits.sizes)
+        return _CrossEntropy.apply(logits.hidden, targets, weights, options, *logits.head)
+
+
+def next_token(logits: Logits, batch: Batch) -> Sums:
+    loss, _, right = cross_entropy(logits, batch["targets"], batch["real"] if batch.static_shapes else None)
+    return {"loss": loss, "count": batch.labels, "right": right}

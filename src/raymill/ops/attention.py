@@ -1,5 +1,6 @@
 """Attention within each example of a flat run of tokens, with no mask across examples."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from raymill.ops import simulation
 from raymill.ops.cpu import dropout as drop
-from raymill.ops.segments import AttentionLayout, Bounds, Segments
+from raymill.ops.segments import AttentionLayout, Bounds, Branches, Segments
 
 
 def attend_padded(
@@ -63,22 +64,33 @@ def suits_flash(device: torch.device, dtype: torch.dtype, size: int, plain: bool
     return fits and has_flash(device, dtype) and torch.backends.cuda.flash_sdp_enabled()
 
 
-def _flash(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments | Bounds, scale: float, reach: tuple[int, int]
-) -> Tensor:
+def _flash(heads: Sequence[Tensor], queries: Segments | Bounds, keys: Segments | Bounds, **options: Any) -> Tensor:
+    """Where an example has more keys than queries, the kernel lines up their ends."""
     from torch.nn.attention.varlen import varlen_attn  # which takes a second
 
     # Before torch had this argument, heads shared keys without being asked.
-    shared = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
-    bounds, longest = segments.bounds, segments.longest
-    return varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=reach, **shared)  # type: ignore[arg-type,return-value]
+    options |= {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
+    query, key, value = heads
+    return varlen_attn(query, key, value, queries.bounds, keys.bounds, queries.longest, keys.longest, **options)  # type: ignore[return-value]
+
+
+def _attend_branches(heads: Sequence[Tensor], branches: Branches, window: int | None, **options: Any) -> Tensor:
+    results = []
+    for queries, keys, real, behind in branches.buckets:
+        padded = (
+            part.index_select(0, tokens.flatten()).unflatten(0, tokens.shape).transpose(1, 2)
+            for part, tokens in zip(heads, (queries, keys, keys), strict=True)
+        )
+        result = attend_padded(*padded, mask=(behind >= 0) & (behind < window) if window else behind >= 0, **options)
+        results.append(result.transpose(1, 2).flatten(0, 1).index_select(0, real))
+    return torch.cat(results)
 
 
 def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    segments: AttentionLayout,
+    segments: AttentionLayout | Branches,
     *,
     causal: bool,
     scale: float | None = None,
@@ -93,11 +105,19 @@ def attend(
     # Norms and rotary embeddings leave queries and keys in fp32 under autocast.
     query, key = query.to(value.dtype), key.to(value.dtype)
     plain = not (softcap or dropout) and sinks is None
-    if isinstance(segments, Bounds) or (
-        isinstance(segments, Segments) and suits_flash(query.device, value.dtype, size, plain)
+    queries = segments.queries if isinstance(segments, Branches) else segments
+    if isinstance(queries, Bounds) or (
+        isinstance(queries, Segments) and suits_flash(query.device, value.dtype, size, plain)
     ):
         assert plain
-        return _flash(query, key, value, segments, scale, (window - 1 if window else -1, 0 if causal else -1))
+        keys, reach = queries, (window - 1 if window else -1, 0 if causal else -1)
+        if isinstance(segments, Branches):
+            keys, key, value = segments.keys, *(part.index_select(0, segments.key_tokens) for part in (key, value))
+        return _flash((query, key, value), queries, keys, scale=scale, window_size=reach)
+    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks, "dropout": dropout}
+    if isinstance(segments, Branches):
+        return _attend_branches((query, key, value), segments, window, **options)
+    assert not isinstance(segments, Bounds)
     results = []
     for number, parts in enumerate(zip(*map(segments.pad, (query, key, value)), strict=True)):
         width = parts[0].shape[1]
@@ -106,8 +126,5 @@ def attend(
         if window and (torch.compiler.is_compiling() or window < width):
             mask = torch.ones(width, width, dtype=torch.bool, device=query.device).triu_(1 - window)
         heads = [part.transpose(1, 2) for part in parts]
-        result = attend_padded(
-            *heads, scale=scale, causal=causal, mask=mask, softcap=softcap, sinks=sinks, dropout=dropout
-        )
-        results.append(result.transpose(1, 2))
+        results.append(attend_padded(*heads, causal=causal, mask=mask, **options).transpose(1, 2))
     return segments.unpad(results)

@@ -29,12 +29,12 @@ class Segments:
         self.lengths, self.device = lengths.astype(np.int64), device
         self.longest = int(lengths.max())
 
-    def _to_device(self, values: np.ndarray) -> Tensor:
+    def to_device(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device, non_blocking=True)
 
     @cached_property
     def bounds(self) -> Tensor:
-        return self._to_device(np.concatenate([[0], np.cumsum(self.lengths)]).astype(np.int32))
+        return self.to_device(np.concatenate([[0], np.cumsum(self.lengths)]).astype(np.int32))
 
     @cached_property
     def buckets(self) -> list[np.ndarray]:
@@ -54,13 +54,13 @@ class Segments:
         padding = widths - self.lengths
         if not padding.any():
             return None
-        return self._to_device(np.arange(self.lengths.sum()) + np.repeat(np.cumsum(padding) - padding, self.lengths))
+        return self.to_device(np.arange(self.lengths.sum()) + np.repeat(np.cumsum(padding) - padding, self.lengths))
 
     @cached_property
     def real_keys(self) -> list[Tensor | None]:
         """For each bucket with padding, `[examples, 1, 1, width]`: true where there is a token."""
         masks = [np.arange(bucket[0]) < bucket[:, None, None, None] for bucket in self.buckets]
-        return [None if mask.all() else self._to_device(mask) for mask in masks]
+        return [None if mask.all() else self.to_device(mask) for mask in masks]
 
     def pad(self, tokens: Tensor) -> list[Tensor]:
         """`[tokens, ...]` as one `[examples, width, ...]` for each bucket, padded with zeros."""
@@ -102,12 +102,47 @@ class Grid:
         return _joined(buckets).index_select(0, self.slots)
 
 
+@dataclass(frozen=True)
+class Branches:
+    """Causal examples whose first tokens may be computed in another: each one's queries are the last of its keys."""
+
+    queries: Segments | Bounds
+    keys: Segments | Bounds
+    key_tokens: Tensor  # where each key is among the queries
+
+    @cached_property
+    def buckets(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """For SDPA: the tokens of the padded queries and keys, which queries are real, and how far back each key is."""
+        assert isinstance(self.queries, Segments) and isinstance(self.keys, Segments)
+        asking, seen, move = self.queries.lengths, self.keys.lengths, self.queries.to_device
+        starts, shape, needed = [0], (0, 0), 0
+        for number, (rows, columns) in enumerate(zip(asking.tolist(), seen.tolist(), strict=True)):
+            shape, needed = (max(shape[0], rows), max(shape[1], columns)), needed + rows * columns
+            if (number + 1 - starts[-1]) * shape[0] * shape[1] - needed > _CALL_COST.get(self.queries.device.type, 0):
+                starts.append(number)
+                shape, needed = (rows, columns), rows * columns
+        first_query, first_key, buckets = np.cumsum(asking) - asking, np.cumsum(seen) - seen, []
+        for members in np.split(np.arange(len(asking))[:, None], starts[1:]):
+            rows, columns = np.arange(asking[members].max()), np.arange(seen[members].max())
+            own = np.minimum(rows, asking[members] - 1)  # padding repeats the last token
+            keys = self.key_tokens[move(first_key[members] + np.minimum(columns, seen[members] - 1))]
+            behind = (
+                move((seen[members] - asking[members] + own).astype(np.int32))[:, None, :, None] - move(columns).int()
+            )
+            buckets.append((move(first_query[members] + own), keys, move(np.flatnonzero(rows == own)), behind))
+        return buckets
+
+
 type AttentionLayout = Segments | Bounds | Grid
 
 
 def round_tokens(count: int, among: int = 0) -> int:
     """Up to a multiple of 128 or, for fewer shapes among large batches, of a 32nd to a 64th of their tokens."""
-    return count + -count % max(_TOKEN_STEP, _power_of_two(among or count) // 64)
+    return count + -count % _step(among or count)
+
+
+def _step(tokens: int) -> int:
+    return max(_TOKEN_STEP, _power_of_two(tokens) // 64)
 
 
 def filled(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
@@ -118,11 +153,20 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def static_bounds(lengths: np.ndarray) -> tuple[int, dict[str, np.ndarray]]:
+def static_bounds(lengths: np.ndarray, least_fillers: int = 0) -> tuple[int, dict[str, np.ndarray]]:
     """The tokens of a static batch, and the arrays of its `Bounds`."""
-    tokens, longest = round_tokens(int(lengths.sum())), max(_TOKEN_STEP, int(lengths.max()))
+    tokens = round_tokens(int(lengths.sum()) + least_fillers)
+    longest = max(_step(tokens) + least_fillers, int(lengths.max()))  # the fillers may be the longest example
     bounds = filled(np.cumsum([0, *lengths], dtype=np.int32), 1 + _power_of_two(len(lengths) + 1), tokens)
     return tokens, {"bounds": bounds, "longest": np.zeros(_power_of_two(longest), bool)}
+
+
+def static_branches(arrays: dict[str, np.ndarray]) -> tuple[int, dict[str, np.ndarray]]:
+    """The same for `Branches`. The filler example has a query, and no fewer keys than queries."""
+    tokens, queries = static_bounds(arrays["lengths"], 1)
+    count, keys = static_bounds(arrays["key_lengths"], tokens - int(arrays["lengths"].sum()))
+    places = {"keys": filled(arrays["keys"], count, tokens - 1), "key_bounds": keys["bounds"]}
+    return tokens, places | {"bounds": queries["bounds"], "longest": keys["longest"]}
 
 
 def static_grid(lengths: np.ndarray, buckets: int = 1) -> tuple[int, dict[str, np.ndarray]]:

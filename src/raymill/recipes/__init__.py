@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 BUILT_IN = {
     "sft": "raymill.recipes.sft:Sft",
+    "dpo": "raymill.recipes.dpo:Dpo",
     "multipack": "raymill.recipes.multipack:Multipack",
     "distill": "raymill.recipes.distill:Distill",
     "lora": "raymill.recipes.lora:Lora",

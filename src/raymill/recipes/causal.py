@@ -1,8 +1,8 @@
-"""What sft, multipack, lora and gpt have in common."""
+"""What sft, dpo, multipack, lora and gpt have in common."""
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
@@ -16,6 +16,7 @@ from torch import nn
 
 from raymill import storage
 from raymill.config import causal as settings
+from raymill.data import prefixes
 from raymill.data.examples import Arrays, Corpus, Examples
 from raymill.data.files import list_files, with_suffix
 from raymill.data.fingerprints import model_fingerprint, pinned_model, sampled_fingerprint
@@ -29,6 +30,7 @@ from raymill.models.causal import (
     prompts,
     quantization,
     sampling,
+    teacher,
     transcription,
     verification,
     vocabulary,
@@ -36,9 +38,10 @@ from raymill.models.causal import (
 )
 from raymill.models.causal.model import CausalLM
 from raymill.models.causal.spec import ADAPTER, NOTES, ModelSpec, base_of, is_location, read_notes
+from raymill.objectives.teacher_logits import TeacherLogits
 from raymill.recipes.token_data import TokenData
 from raymill.run.folder import RunFolder
-from raymill.sources import discovery
+from raymill.sources import discovery, prompt_files
 from raymill.sources.encoding import load_encoder
 from raymill.sources.shapes import Columns
 from raymill.sources.tokens import token_ids
@@ -79,12 +82,14 @@ def _refuse_overrides(overrides: Mapping[str, Any], changed: ModelSpec, original
 
 class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
     goals: ClassVar[Mapping[str, Goal]] = {
-        "val_loss": Goal("min", _TOKENIZER_KEYS),
+        "val_loss": Goal("min", (*_TOKENIZER_KEYS, "model.teacher")),
         "val_accuracy": Goal("max", _TOKENIZER_KEYS),
         **dict.fromkeys(("val_bits_per_byte", "val_wer", "val_cer"), Goal("min")),
     }
     prefers: ClassVar[discovery.Kind] = "records"
     """How files are read that could be of two kinds."""
+    answers: ClassVar[int] = 1
+    """To each prompt."""
     validation_keys = (*Recipe.validation_keys, *_CHOOSING_KEYS)
 
     @property
@@ -92,8 +97,8 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         return "model.init_from" if self.start else "model.name"
 
     @property
-    def _weights(self) -> str | None:
-        """Where the first weights are, unless they are random."""
+    @override
+    def first_weights(self) -> str | None:
         model = self.config.model
         if self.start or not isinstance(model, settings.Pretrained):
             return self.start
@@ -106,7 +111,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         spec = ModelSpec.open(self._key, self.start or getattr(model, "name", ""), model.overrides)
         if not spec.notes.get("chat"):  # this run's data may make it a chat model
             spec.notes.pop("chat", None)
-        spec = spec if self._weights else replace(spec, notes={}, processors={})
+        spec = spec if self.first_weights else replace(spec, notes={}, processors={})
         # gpt has a balancing loss of its own.
         spec.notes["balanced"] = indexer.version > 1 and isinstance(model, settings.Pretrained)
         return spec
@@ -117,7 +122,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
 
     def _base(self, pin: str | None = None) -> str | None:
         """Where the whole weights are that the model starts from, or that its adapter adapts."""
-        base = base_of(adapter) if (adapter := self._adapter()) else self._weights
+        base = base_of(adapter) if (adapter := self._adapter()) else self.first_weights
         with blame("it would start from another model"):
             return pinned_model(base, pin) if base and pin else base
 
@@ -127,7 +132,9 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         if indexer.version == 1:
             return spec
         if getattr(self.config.model, "lora", None) and self.config.model.overrides:
-            _refuse_overrides(self.config.model.overrides, spec, ModelSpec.open(self._key, self._weights or "", {}))
+            _refuse_overrides(
+                self.config.model.overrides, spec, ModelSpec.open(self._key, self.first_weights or "", {})
+            )
         if base and is_location(base):
             pin = spec.notes.get("base") or (RunFolder(self.config.output).sound_asset(NOTES) or {}).get("base")
             spec.notes["base"] = pin or model_fingerprint(base)
@@ -135,13 +142,18 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
 
     @override
     def index(self, indexer: Indexer) -> Corpus:
-        data = TokenData(indexer, self.config.data, self.prefers)
+        data = TokenData(indexer, self.config.data, self.prefers, self.answers > 1)
         spec = self.spec_for(indexer, found := data.choose())
         if indexer.version > 2:
             self._choose_template(spec)
         train, val = data.examples(found, spec)
         if not self._adapter():  # which has chosen its own
             self._choose_trained_tokens(spec)
+        spec.notes.pop("teacher", None)
+        if name := self.config.model.teacher:
+            longest = max(int(each.lengths.max(initial=1)) - 1 for each in (train, val or train))
+            stored = (RunFolder(self.config.output).sound_asset(NOTES) or {}).get("teacher")
+            spec.notes["teacher"] = teacher.pin(name, spec, longest) | (stored or {})
         return Corpus(train, val, indexer.share(spec.write))
 
     def _choose_template(self, spec: ModelSpec) -> None:
@@ -170,7 +182,9 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
 
     @override
     def validation(self, indexer: Indexer, location: str) -> Examples:
-        return TokenData(indexer, self.config.data, self.prefers).validation(location, self.open_spec(indexer))
+        return TokenData(indexer, self.config.data, self.prefers, self.answers > 1).validation(
+            location, self.open_spec(indexer)
+        )
 
     @override
     def build(self, assets: Path, frozen: torch.dtype) -> CausalLM:
@@ -191,6 +205,8 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
             vocabulary.split(lm, first, replaced)
         if stops := model.notes.get("stop_tokens"):
             lm.generation_config.eos_token_id = [*model.end_tokens, *stops]
+        if (name := self.config.model.teacher) and self.computes_loss:
+            model.objective = TeacherLogits(teacher.load(name, model.notes.get("teacher", {}), frozen))
         return model
 
     @override
@@ -199,7 +215,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         tokenizer, notes = (storage.read_json(storage.join(assets, name)) for name in ("tokenizer.json", NOTES))
         template = storage.join(assets, "chat_template.jinja")
         tokens = tokenizer["model"]["vocab"], [token["content"] for token in tokenizer["added_tokens"]]
-        base = self._weights if getattr(self.config.model, "lora", None) else None
+        base = self.first_weights if getattr(self.config.model, "lora", None) else None
         if pin := notes.get("base"):
             self._base(pin)
             base = self.start if self._adapter() else None
@@ -209,14 +225,19 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
 
     @override
     def verify(self, model: CausalLM) -> str | None:
-        return verification.verify(model, self._key)
+        taught = verification.verify(model.teacher, teacher.KEY) if model.teacher else None
+        return verification.verify(model, self._key) or taught
 
     def wrap(self, lm: Any, assets: Path, base: str | None) -> CausalLM:
         return CausalLM(lm, assets, base)
 
     @override
     def blocks(self, model: CausalLM) -> list[nn.Module]:
-        return model.blocks
+        return model.blocks + (model.teacher.blocks if model.teacher else [])
+
+    @override
+    def share_prefixes(self, model: CausalLM, passes: list[Arrays], training: bool) -> list[Arrays] | None:
+        return prefixes.regrouped(passes, self.answers) if model.shares_prefixes(training) else None
 
     @override
     def steady(self, model: CausalLM, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
@@ -225,12 +246,15 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
     @override
     def rates(self, model: CausalLM) -> dict[nn.Parameter, float]:
         train = self.config.train
-        rate = getattr(train, "added_lr", None) or (max(train.lr, _LEAST_ADDED_RATE) if self._weights else train.lr)
+        rate = getattr(train, "added_lr", None) or (
+            max(train.lr, _LEAST_ADDED_RATE) if self.first_weights else train.lr
+        )
         return {layer.added: rate for layer in vocabulary.layers(model.lm) if hasattr(layer, "added")}
 
     @override
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
-        per_byte = {"bits_per_byte": sums["loss"] / math.log(2) / sums["bytes"]} if sums.get("bytes") else {}
+        nats = sums.get("cross_entropy", sums["loss"])
+        per_byte = {"bits_per_byte": nats / math.log(2) / sums["bytes"]} if sums.get("bytes") else {}
         edits = (
             {"wer": ("word_errors", "words"), "cer": ("character_errors", "characters")} if sums.get("words") else {}
         )
@@ -304,7 +328,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
             short = keys.model_copy(update={"length": min(keys.length, _PREVIEW_TOKENS)})
             return " ".join(composing.compose(model, keys.prompt.split(), short))
         shows_text = self.prefers == "stream" and "speech" not in model.notes
-        return sampling.continue_text(model, keys.prompt, keys) if shows_text else None
+        return sampling.continue_texts(model, [keys.prompt], keys)[0] if shows_text else None
 
     @override
     def generate(self, model: CausalLM, inputs: Sequence[str], output: str | None) -> Iterator[str]:
@@ -312,8 +336,35 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         if model.notes.get("songs") or keys.ban:
             return composing.compose_songs(model, inputs, output, keys)
         if output:
-            raise InputError("--output: this model's result is printed")
+            raise InputError("--output: this model's result is printed, unless --data names records to answer")
         if "speech" in model.notes:
             return transcription.transcribe_files(model, inputs)
-        asked = prompts.read(inputs, Columns.of(self.config.data, sampling.is_chat(model, keys))) or [keys.prompt]
-        return (sampling.continue_text(model, prompt, keys, echo=self.prefers != "chats") for prompt in asked)
+        asked = prompts.read(inputs, self._columns(model)) or [keys.prompt]
+        return iter(sampling.continue_texts(model, asked, keys, echo=self.prefers != "chats"))
+
+    def _columns(self, model: CausalLM) -> Columns:
+        return Columns.of(self.config.data, sampling.is_chat(model, self.config.generate))
+
+    @property
+    @override
+    def prompt_columns(self) -> list[str]:
+        return prompt_files.columns_of(Columns.of(self.config.data))
+
+    @override
+    def prompt(self, model: CausalLM, record: dict[str, Any]) -> sampling.Prompt:
+        if model.notes.get("songs") or "speech" in model.notes:
+            raise InputError("only a model of text answers records")
+        return sampling.encode(model, prompt_files.prompt_of(record, self._columns(model)), self.config.generate)
+
+    @override
+    def answer(self, model: CausalLM, prompts: Mapping[int, Any]) -> Iterator[tuple[int, str]]:
+        return sampling.answers(model, prompts, self.config.generate)
+
+    @override
+    def among(self, examples: Examples) -> Callable[[Any], bool]:
+        found = set[bytes]()
+        for example in examples.read(np.arange(len(examples)), 0):
+            tokens = example[0] if self.answers > 1 else example
+            answered = np.flatnonzero((tokens[:-1] < 0) & (tokens[1:] >= 0))[-1:]
+            found.update(token_ids(tokens[: end + 1]).astype(np.int32).tobytes() for end in answered)
+        return lambda prompt: np.array(prompt.ids, np.int32).tobytes() in found

@@ -13,7 +13,6 @@ from raymill.data.index import Indexer
 from raymill.demos import sft as demo
 from raymill.recipes.causal import CausalRecipe
 
-_ADAPTER_LR = 5e-4
 _STEPS_PER_EPOCH = 32
 _OF_SPEECH_AND_SONGS = (
     "locales",
@@ -57,6 +56,7 @@ class Generate(causal.Generate):
 
 class Config(causal.Config):
     not_in_starter: ClassVar = [f"data.{name}" for name in _OF_SPEECH_AND_SONGS]
+    adapter_lr: ClassVar = 5e-4
 
     output: Location = Field(default="runs/sft", validate_default=True)
     data: Data
@@ -69,7 +69,7 @@ class Config(causal.Config):
     def _lr_of_an_adapter(cls, values: Any) -> Any:
         model, train = (values.get(key, {}) if isinstance(values, dict) else None for key in ("model", "train"))
         if isinstance(model, dict) and isinstance(train, dict) and model.get("lora") is not None:
-            return values | {"train": {"lr": _ADAPTER_LR} | train}
+            return values | {"train": {"lr": cls.adapter_lr} | train}
         return values
 
 

@@ -13,7 +13,17 @@ from raymill.data.index import Indexer
 from raymill.errors import InputError
 from raymill.models.causal import composing, event_tokens
 from raymill.models.causal.spec import ModelSpec
-from raymill.sources import discovery, labels_v2, pretokenized, song_blocks, songs, speech, speech_corpus, text
+from raymill.sources import (
+    discovery,
+    labels_v2,
+    preferences,
+    pretokenized,
+    song_blocks,
+    songs,
+    speech,
+    speech_corpus,
+    text,
+)
 from raymill.sources.encoding import Encoder, plain_backend
 from raymill.sources.shapes import Columns, first_record
 from raymill.sources.templates import Template
@@ -21,8 +31,9 @@ from raymill.sources.windows import Stream, StreamSettings, Windows, index_strea
 
 
 class TokenData:
-    def __init__(self, indexer: Indexer, data: Data, preferred: discovery.Kind) -> None:
+    def __init__(self, indexer: Indexer, data: Data, preferred: discovery.Kind, paired: bool = False) -> None:
         self.indexer, self.data, self._preferred = indexer, data, preferred
+        self._paired = paired  # the records are preferences
         self._found: dict[str, discovery.Found] = {}
 
     def _find(self, key: str, location: str) -> tuple[splits.Files, splits.Files]:
@@ -33,6 +44,8 @@ class TokenData:
             raise InputError(
                 f"{key}: {location} holds no {'training data' if key == 'data.path' else 'examples'}{genres}"
             )
+        if self._paired and found.kind != "records":
+            raise InputError(f"{key}: {location} holds no records with `chosen` and `rejected`")
         return found.train, found.val
 
     def choose(self) -> discovery.Found:
@@ -96,17 +109,23 @@ class TokenData:
             )
         chat = self._preferred == "chats" and bool(spec.tokenizer.chat_template) if data.chat is None else data.chat
         columns, today = Columns.of(data, chat), spec.notes.get("today")
-        examples, documents, shapes = text.index_text(
+        index = preferences.index_preferences if self._paired else text.index_text
+        examples, documents, shapes = index(
             indexer, files, text.TextSettings(tokenizer, columns, today, length, context, indexer.version)
         )
         if shapes:
-            unread = ", ".join(f"`{key}`" for key in columns.unread(first_record(files, columns.names)))
+            keys = [] if self._paired else columns.unread(first_record(files, columns.names))
+            unread = ", ".join(f"`{key}`" for key in keys)
             indexer.notices.append(f"records hold {'; '.join(shapes)}" + f"; not read: {unread:.200}" * bool(unread))
         if any(shapes.values()):
             stops = Template(Encoder.of(spec.tokenizer)).stop_ids
             spec.notes["stop_tokens"] = sorted({*spec.notes.get("stop_tokens", ()), *stops})
         spec.notes.setdefault("chat", any(shapes.values()) if indexer.version > 2 else labels_v2.holds_chats(files))
-        return replace(examples, pack_length=data.max_length), documents
+        if not self._paired:
+            examples.pack_length = data.max_length
+            if indexer.version > 2 and any(shapes.values()):  # a chat's examples share its history
+                examples.groups = documents
+        return examples, documents
 
     def _streams(self, files: Sequence[DataFile], fraction: float, spec: ModelSpec) -> list[Stream]:
         data, tokenizer = self.data, spec.tokenizer

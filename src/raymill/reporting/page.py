@@ -128,18 +128,21 @@ def write_report(run: RunFolder) -> str:
     else:
         figures = list(_run_figures(run, summary))
     facts = flatten({key: value for key, value in summary.items() if key not in ("samples", "previews", "sweep")})
+    headline = {
+        key: value for key, value in facts.items() if key in ("status", "steps") or key.startswith(("val_", "best"))
+    }
+    title = storage.name(run.location)
+    return write_page(
+        run / "report.html", tables, title=title, headline=headline, figures=figures, facts=facts, config=config
+    )
+
+
+def write_page(location: str, tables: Mapping[str, Any], **parts: Any) -> str:
     templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     templates.filters["text"] = _text
-    page = templates.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8")).render(
-        title=storage.name(run.location),
-        headline={
-            key: value for key, value in facts.items() if key in ("status", "steps") or key.startswith(("val_", "best"))
-        },
-        figures=figures,
-        tables={title: rows for title, rows in tables.items() if rows},
-        facts=facts,
-        config=config,
-        plotly=get_plotlyjs(),
+    template = templates.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
+    page = template.render(
+        tables={title: rows for title, rows in tables.items() if rows}, plotly=get_plotlyjs(), **parts
     )
-    storage.write_bytes(run / "report.html", page.encode())
-    return run / "report.html"
+    storage.write_bytes(location, page.encode())
+    return location

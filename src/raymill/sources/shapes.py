@@ -13,7 +13,7 @@ from raymill.formats import tables
 from raymill.formats.tables import keys_of, text_field
 from raymill.sources.messages import MEDIA_KEYS, Chat, Message, chat_of, listed, text_or_number
 
-_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _VERDICT_COLUMNS = ("label", "kto_tag")  # false marks a rejected answer
 _ALPACA_COLUMNS = ("instruction", "output", "input", "history")
 _OTHER_COLUMNS = ("system", "tools", "functions", "chat_template_kwargs")
@@ -48,7 +48,7 @@ class Columns:
 
     @property
     def names(self) -> list[str]:
-        others = (*_CHAT_COLUMNS, *_ALPACA_COLUMNS, *_OTHER_COLUMNS, *_VERDICT_COLUMNS, *MEDIA_KEYS)
+        others = (*CHAT_COLUMNS, *_ALPACA_COLUMNS, *_OTHER_COLUMNS, *_VERDICT_COLUMNS, *MEDIA_KEYS)
         return [self.text, self.prompt, self.completion, *others]
 
     @property
@@ -62,7 +62,7 @@ class Columns:
             columns = [pair if self.renamed else self.text]
         else:
             # Many sets repeat their chats, formatted, in `text`. That is what is read unless chats are asked for.
-            others = [*_CHAT_COLUMNS[1:], *["instruction"] * ("output" in record or not answered)]
+            others = [*CHAT_COLUMNS[1:], *["instruction"] * ("output" in record or not answered)]
             columns = ["messages", pair, *([*others, "text"] if self.chat else ["text", *others])]
         # In a table, every record has every column.
         present = [column for column in columns if column in record]

@@ -152,17 +152,23 @@ def tokenize(piece: tables.Slice, settings: TextSettings, target: str) -> Part:
     return writer.part()
 
 
-def stored_tokens(indexer: Indexer, index: Index, pack_length: int | None) -> tuple[StoredTokens, np.ndarray]:
+def stored_tokens(
+    indexer: Indexer, index: Index, pack_length: int | None, empty_too: str = "a rejected answer"
+) -> tuple[StoredTokens, np.ndarray]:
     """The examples that `TokenWriter`s wrote, and the document of each."""
     if not index.written:  # the files are empty
         index = Index(dict.fromkeys(("part", "start", "length", "document"), np.zeros(0, np.int64)), [])
     kept = index["length"] > 0
     if empty := int((~kept).sum()):
         records = f"{empty:,} empty record{'s have' if empty > 1 else ' has'}"
-        indexer.notices.append(f"{records} nothing to learn from (a rejected answer counts as empty)")
+        indexer.notices.append(f"{records} nothing to learn from ({empty_too} counts as empty)")
     part, start, length, document = (index[name][kept] for name in ("part", "start", "length", "document"))
     spans = Spans(index.written, part, start * 4, length * 4)
     return StoredTokens(spans, length, pack_length), part.astype(np.int64) << 32 | document
+
+
+def shapes_of(index: Index) -> dict[str, bool]:
+    return {name: chat for part in index.written for name, chat in storage.read_json(f"{part}.shapes").items()}
 
 
 def index_text(
@@ -175,5 +181,4 @@ def index_text(
         return [partial(tokenize, piece, settings) for piece in pieces]
 
     index = indexer.scan(files, settings, tasks)
-    shapes = {name: chat for part in index.written for name, chat in storage.read_json(f"{part}.shapes").items()}
-    return *stored_tokens(indexer, index, settings.max_length), shapes
+    return *stored_tokens(indexer, index, settings.max_length), shapes_of(index)

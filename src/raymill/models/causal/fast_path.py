@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from raymill.ops.attention import attend, suits_flash
 from raymill.ops.cpu import Dropout, Linear, RMSNorm, linear
-from raymill.ops.segments import AttentionLayout, Segments
+from raymill.ops.kv_cache import KeyValueCache
+from raymill.ops.segments import AttentionLayout, Branches, Segments
 
 PACKED = "raymill_packed"
 # Tokens meet only in attention in these, or in a `linear_attn` layer, and the tests compare each with transformers.
@@ -68,7 +69,7 @@ def _attention(
     value: Tensor,
     attention_mask: None,
     *,
-    segments: AttentionLayout,
+    segments: AttentionLayout | Branches | KeyValueCache,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -78,6 +79,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     query, key, value = (heads.squeeze(0).transpose(0, 1) for heads in (query, key, value))
     options: dict[str, Any] = {"scale": scaling, "window": sliding_window, "softcap": softcap, "dropout": dropout}
+    if isinstance(segments, KeyValueCache):
+        return segments.attend(module, query, key, value, sinks=s_aux, **options).unsqueeze(0), None
     return attend(query, key, value, segments, causal=True, sinks=s_aux, **options).unsqueeze(0), None
 
 

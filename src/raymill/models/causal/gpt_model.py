@@ -70,6 +70,9 @@ class GptModel(CausalLM):
             elif name.endswith(".mlp.gate") and self.packed:
                 layer.register_forward_hook(self._note_routing)
 
+    def shares_prefixes(self, training: bool) -> bool:
+        return super().shares_prefixes(training) and not (training and (self._dropout or not self._static_shapes))
+
     def _drop(self, layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         return dropout(output, self._dropout if layer.training else 0.0)
 

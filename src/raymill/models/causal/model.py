@@ -1,11 +1,11 @@
 """A transformers model as the engine trains it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
@@ -17,17 +17,20 @@ from raymill.engine.recipe import Batch, Sums
 from raymill.models.causal import fast_path, vocabulary
 from raymill.models.causal.spec import context_of, is_multimodal, read_notes
 from raymill.objectives.load_balancing import top_k_loss
-from raymill.objectives.next_token import cross_entropy
+from raymill.objectives.next_token import Logits, next_token
 from raymill.ops import dtensor
-from raymill.ops.segments import filled, round_tokens, static_bounds, static_grid
+from raymill.ops.segments import filled, round_tokens, static_bounds, static_branches, static_grid
 from raymill.sources.encoding import Encoder
 
 # With more of the tokens labelled than this, picking them out in the last block costs more than it saves.
 _FEW_LABELS = 0.75
 _BUCKETS = 4  # of a static batch without flash attention, unless most of its examples have one length
 
-# The summed cross-entropy, the count of right guesses, and a mixture of experts' summed load-balancing loss.
-type Losses = tuple[Tensor, Tensor, Tensor | None]
+_DROPOUTS = ("attention_dropout", "attn_pdrop", "hidden_dropout", "resid_pdrop")  # not all are modules
+
+# The logits at the labels, and a mixture of experts' summed load-balancing loss.
+type Prediction = tuple[Logits, Tensor | None]
+type Objective = Callable[[Logits, Batch], Sums]
 
 
 class CausalLM(nn.Module):
@@ -49,8 +52,17 @@ class CausalLM(nn.Module):
                 weight.requires_grad = False
         fast_path.swap_layers(lm)
         config._attn_implementation = fast_path.PACKED if self.packed else self._own_attention
-        self._static_shapes, self._head_sizes = fast_path.has_static_shapes(lm), fast_path.head_sizes(self.decoder)
+        self._static_shapes, self.head_sizes = fast_path.has_static_shapes(lm), fast_path.head_sizes(self.decoder)
         self._last_block = fast_path.LastBlockRows(self.blocks[-1] if self.packed else nn.Module())
+        self.recurrent = any(name.endswith(".linear_attn") for name, _ in lm.named_modules())
+        self.regularized = True  # if not, training has no dropout and no load-balancing loss
+        self.objective: Objective = next_token
+        self._has_dropout = any(isinstance(layer, nn.Dropout) and layer.p for layer in lm.modules())
+        self._has_dropout |= any(getattr(config, name, 0) for name in _DROPOUTS)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode).lm.train(mode and self.regularized)
+        return self
 
     @property
     def decoder(self) -> Any:
@@ -83,55 +95,83 @@ class CausalLM(nn.Module):
             sizes[number] = 0 if added.special else len(added.content.encode())
         return sizes
 
-    def steady(self, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
+    @property
+    def teacher(self) -> "CausalLM | None":
+        return getattr(self.objective, "teacher", None)
+
+    def shares_prefixes(self, training: bool) -> bool:
+        """Whether that is exact. Dropout draws for each example, and a load-balancing loss is of a whole one."""
+        apart = self.recurrent or (training and self.regularized and (self._router_weight or self._has_dropout))
+        return self.packed and not apart and (self.teacher is None or self.teacher.shares_prefixes(False))
+
+    def _flash(self, device: torch.device, dtype: torch.dtype) -> bool | None:
+        """Whether static batches take flash attention. None if there are none."""
         if not (self.packed and self._static_shapes):
             return None
-        lengths, rows, targets = arrays["lengths"], arrays["rows"], arrays["targets"]
-        if fast_path.takes_flash(self.config, self._head_sizes, device, dtype):
-            tokens, layout = static_bounds(lengths)
+        own = fast_path.takes_flash(self.config, self.head_sizes, device, dtype)
+        taught = self.teacher._flash(device, dtype) if self.teacher else own
+        return None if taught is None else own and taught
+
+    def steady(self, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
+        lengths, rows, shared = arrays["lengths"], arrays["rows"], "keys" in arrays
+        if (flash := self._flash(device, dtype)) is None or (shared and not flash):
+            return None
+        if flash:
+            tokens, layout = static_branches(arrays) if shared else static_bounds(lengths)
         else:
             tokens, layout = static_grid(lengths, 1 if np.median(lengths) == lengths.max() else _BUCKETS)
-        everywhere = np.full(tokens, -1)
-        everywhere[rows] = targets
+        count, label_at = round_tokens(max(len(rows), 1), tokens), np.full(tokens, -1)
+        label_at[rows] = np.arange(len(rows))
         # Spare rows repeat a token that has no label, and so no gradient that they could count twice.
-        count = round_tokens(max(len(rows), 1), tokens)
-        rows = filled(rows, count, int(everywhere.argmin())) if count < tokens else np.arange(tokens)
-        labels = {"rows": rows, "targets": everywhere[rows].clip(0), "real": everywhere[rows] >= 0}
-        return layout | labels | {name: filled(arrays[name], tokens) for name in ("input_ids", "positions")}
+        if shared or count < tokens:
+            rows, labels = filled(rows, count, int(label_at.argmin())), filled(np.arange(len(rows)), count, -1)
+        else:
+            rows, labels = np.arange(tokens), label_at
+        static = layout | {"rows": rows, "real": labels >= 0}
+        static |= {name: np.append(arrays[name], 0)[labels] for name in ("targets", "owners") if name in arrays}
+        static |= {name: arrays[name] for name in ("reference", "label_counts") if "reference" in arrays}
+        return static | {name: filled(arrays[name], tokens) for name in ("input_ids", "positions")}
 
     def forward(self, batch: Batch) -> Sums:
-        loss, right, imbalance = self._packed_loss(batch) if self.packed else self._separate_loss(batch)
-        targets = batch.host["targets"]
-        if self.training:
-            penalty = {} if imbalance is None else {"penalty": imbalance * self._router_weight}
-            return {"loss": loss, "count": batch["real"].sum() if batch.static_shapes else len(targets), **penalty}
-        text_bytes = 0 if "speech" in self.notes else int(self._token_bytes[targets].sum())
-        return {"loss": loss, "count": len(targets), "right": right, "bytes": text_bytes}
+        logits, imbalance = self.predict(batch)
+        sums = dict(self.objective(logits, batch))
+        if imbalance is not None:
+            sums["penalty"] = imbalance * self._router_weight
+        if not self.training and "speech" not in self.notes:
+            sums["bytes"] = int(self._token_bytes[batch.host["targets"]].sum())
+        return sums
 
-    def _packed_loss(self, batch: Batch) -> Losses:
-        labelled, tokens = len(batch.host["rows"]), len(batch.host["input_ids"])
-        routing = {"output_router_logits": True} if self._router_weight and self.training else {}
-        selects = batch.static_shapes or labelled < _FEW_LABELS * tokens  # a compiled block must always do the same
-        # It stays set after this pass, for gradient checkpointing to repeat it.
-        self._last_block.rows = batch["rows"] if selects and not routing else None
-        inputs = {"input_ids": batch["input_ids"][None], "position_ids": batch["positions"][None]}
-        outputs = self.decoder(**inputs, use_cache=False, segments=batch.layout(), **routing)
-        hidden, head = outputs.last_hidden_state.squeeze(0), self.lm.get_output_embeddings()
-        loss, right = cross_entropy(
-            hidden if labelled == tokens else hidden.index_select(0, batch["rows"]),
-            head.parts() if isinstance(head, vocabulary.ExtendedHead) else [head.weight],
-            batch["targets"],
-            scale=fast_path.logit_scale(self.config),
-            cap=fast_path.softcap(self.config, "final_logit_softcapping"),
-            real=batch["real"] if batch.static_shapes else None,
+    def predict(self, batch: Batch) -> Prediction:
+        routing = {"output_router_logits": True} if self._router_weight and self.training and self.regularized else {}
+        return self._packed(batch, routing) if self.packed else self._separate(batch, routing)
+
+    def logits(self, hidden: Tensor) -> Logits:
+        head, config = self.lm.get_output_embeddings(), self.config
+        parts = head.parts() if isinstance(head, vocabulary.ExtendedHead) else [head.weight]
+        return Logits(
+            hidden, parts, fast_path.logit_scale(config), fast_path.softcap(config, "final_logit_softcapping")
         )
-        routers = outputs.router_logits if routing else ()
-        return loss, right, top_k_loss(routers, self.config.num_experts_per_tok, batch) if routers else None
 
-    def _separate_loss(self, batch: Batch) -> Losses:
+    def decode(self, ids: Tensor, positions: Tensor, layout: Any, rows: Tensor | None = None, **options: Any) -> Any:
+        """The decoder's outputs for a flat run of tokens. With `rows`, only those tokens' hidden states are right."""
+        self._last_block.rows = rows  # it stays set after this pass, for gradient checkpointing to repeat it
+        return self.decoder(
+            input_ids=ids[None], position_ids=positions[None], use_cache=False, segments=layout, **options
+        )
+
+    def _packed(self, batch: Batch, routing: dict[str, bool]) -> Prediction:
+        labelled, tokens, shared = len(batch.host["rows"]), len(batch.host["input_ids"]), "keys" in batch.host
+        selects = batch.static_shapes or labelled < _FEW_LABELS * tokens  # a compiled block must always do the same
+        rows = batch["rows"] if selects and not (routing or shared) else None
+        layout = batch.branches() if shared else batch.layout()
+        outputs = self.decode(batch["input_ids"], batch["positions"], layout, rows, **routing)
+        hidden, routers = outputs.last_hidden_state.squeeze(0), outputs.router_logits if routing else ()
+        logits = self.logits(hidden if labelled == tokens and not shared else hidden.index_select(0, batch["rows"]))
+        return logits, top_k_loss(routers, self.config.num_experts_per_tok, batch) if routers else None
+
+    def _separate(self, batch: Batch, routing: dict[str, bool]) -> Prediction:
         lengths, logits, imbalances = batch.host["lengths"], [], []
-        routing = {"output_router_logits": True} if self._router_weight and self.training else {}
-        ends = np.cumsum(lengths)
+        ends, calls = np.cumsum(lengths), dtensor.most_calls(len(lengths), next(iter(self.blocks), self), batch.device)
         counts = np.diff(np.searchsorted(batch.host["rows"], ends), prepend=0)
         examples = zip(batch["input_ids"].split(lengths.tolist()), batch["rows"].split(counts.tolist()), strict=True)
         for (ids, rows), start in zip(examples, ends - lengths, strict=True):
@@ -139,11 +179,9 @@ class CausalLM(nn.Module):
             logits.append(outputs.logits[0, rows - start].float())
             if routing and torch.is_tensor(outputs.get("aux_loss")):
                 imbalances.append(outputs.aux_loss * len(rows))
-        for _ in range(dtensor.most_calls(len(lengths), self, batch.device) - len(lengths)):
+        for _ in range(calls - len(lengths)):
             logits.append(self.lm(input_ids=ids[None], use_cache=False).logits[0, :0].float())
-        joined, targets = torch.cat(logits), batch["targets"]
-        loss = nn.functional.cross_entropy(joined, targets, reduction="sum")
-        return loss, (joined.argmax(1) == targets).sum(), torch.stack(imbalances).sum() if imbalances else None
+        return Logits(torch.cat(logits)), torch.stack(imbalances).sum() if imbalances else None
 
     def stop_packing(self) -> None:
         self.packed, self._last_block.rows, self.config._attn_implementation = False, None, self._own_attention

@@ -1,8 +1,9 @@
-"""Generation, by transformers, under settings that the model's own generation config cannot change."""
+"""Generation, under settings that the model's own generation config cannot change."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import lru_cache, partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import transformers
 
 from raymill.config.causal import Generate
 from raymill.errors import InputError, blame, notify
+from raymill.models.causal import batching
 from raymill.models.causal.model import CausalLM
 from raymill.models.causal.spec import quietly
 from raymill.sources.chats import Labeller
@@ -19,8 +21,6 @@ from raymill.sources.templates import Template
 
 # Up to this context, the window slides a token at a time. A longer one drops an eighth, and keeps its cache meanwhile.
 _SMALL_CONTEXT = 128
-# Dividing by less could overflow, and would choose the likeliest token anyway.
-_COLDEST = 1e-6
 
 
 def complete(
@@ -43,7 +43,7 @@ def complete(
 
 def sample(model: CausalLM, prompt: Sequence[int], settings: Generate, **options: Any) -> list[int]:
     """The tokens that follow a prompt, without the end token. Past the context, the window slides."""
-    if settings.temperature > _COLDEST:
+    if settings.temperature > batching.COLDEST:
         options |= {"do_sample": True, **settings.model_dump(include={"temperature", "top_p", "top_k"})}
     # A model may have more rows than its tokenizer has tokens.
     spare = range(model.encoder.backend.get_vocab_size(), model.config.vocab_size)
@@ -72,24 +72,49 @@ def _labeller(encoder: Encoder) -> Labeller:
     return Labeller(Template(encoder))
 
 
-def _answer(model: CausalLM, chat: Chat, settings: Generate) -> str:
+@dataclass(frozen=True)
+class Prompt:
+    given: str | Chat
+    ids: list[int]
+
+    def __str__(self) -> str:
+        turns = self.given.messages if isinstance(self.given, Chat) else []
+        if len(turns) > 1:
+            return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+        return turns[0]["content"] if turns else str(self.given)
+
+
+def encode(model: CausalLM, prompt: str | Chat, settings: Generate) -> Prompt:
+    """For a chat model, a string is a user's message."""
+    if isinstance(prompt, str) and not is_chat(model, settings):
+        if settings.system:
+            raise InputError("generate.system: only a chat has a system prompt; set generate.chat=true")
+        return Prompt(prompt, model.encoder.prompts([prompt])[0])
+    chat = Chat([{"role": "user", "content": prompt}], []) if isinstance(prompt, str) else prompt
     if settings.system and chat.messages[0]["role"] not in ("system", "developer"):
         chat = replace(chat, messages=[{"role": "system", "content": settings.system}, *chat.messages])
     with blame("the prompt"):
-        labeller = _labeller(model.encoder)
-        prompt = labeller.prompt(chat)
-    decode = partial(model.encoder.backend.decode, skip_special_tokens=False)
-    return labeller.template.answer(decode(sample(model, prompt, settings)))
+        return Prompt(chat, _labeller(model.encoder).prompt(chat))
 
 
-def continue_text(model: CausalLM, prompt: str | Chat, settings: Generate, echo: bool = True) -> str:
-    """A chat model's answer to a prompt, or else what follows the prompt, with `echo` after the prompt itself."""
-    if isinstance(prompt, Chat):
-        return _answer(model, prompt, settings)
-    if is_chat(model, settings):
-        return _answer(model, Chat([{"role": "user", "content": prompt}], []), settings)
-    if settings.system:
-        raise InputError("generate.system: only a chat has a system prompt; set generate.chat=true")
-    (ids,), decode = model.encoder.prompts([prompt]), model.encoder.backend.decode
+def _decode(model: CausalLM, prompt: Prompt, tokens: list[int]) -> str:
+    decode = model.encoder.backend.decode
+    if isinstance(prompt.given, Chat):
+        return _labeller(model.encoder).template.answer(decode(tokens, skip_special_tokens=False))
     # Decoded together, as a token's spacing can depend on the one before.
-    return prompt * echo + str(decode(ids + sample(model, ids, settings))[len(decode(ids)) :])
+    return str(decode(prompt.ids + tokens)[len(decode(prompt.ids)) :])
+
+
+def answers(model: CausalLM, prompts: Mapping[int, Prompt], settings: Generate) -> Iterator[tuple[int, str]]:
+    """A chat model's answer to each prompt, or else the text that follows it, in the order in which they finish."""
+    together = {at: prompt.ids for at, prompt in prompts.items() if batching.suits(model, prompt.ids, settings)}
+    alone = ((at, sample(model, prompts[at].ids, settings)) for at in prompts if at not in together)
+    for at, tokens in chain(batching.complete(model, together, settings) if together else (), alone):
+        yield at, _decode(model, prompts[at], tokens)
+
+
+def continue_texts(model: CausalLM, given: Sequence[str | Chat], settings: Generate, echo: bool = True) -> list[str]:
+    """The `answers` in order. With `echo`, text that is no chat's comes after its prompt."""
+    prompts = {at: encode(model, each, settings) for at, each in enumerate(given)}
+    found = dict(answers(model, prompts, settings))
+    return [(each.given if echo and isinstance(each.given, str) else "") + found[at] for at, each in prompts.items()]

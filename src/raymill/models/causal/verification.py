@@ -8,6 +8,7 @@ from raymill.engine.recipe import Batch
 from raymill.errors import InputError
 from raymill.models.causal.model import CausalLM
 from raymill.models.causal.spec import quietly
+from raymill.objectives.next_token import next_token
 from raymill.sources import tokens
 
 _TEXT = "The mill stands where the river bends, and its wheel turns 12 times a minute."
@@ -29,7 +30,8 @@ def verify(model: CausalLM, key: str) -> str | None:
     # Two examples in a pack, so that a leak between them shows. FSDP needs the outermost module to run first.
     pack = [np.concatenate([~ids[:half], ids[half:]]), ids[:half]]
     with quietly():
-        ours = float(model(Batch(tokens.collate(pack), device))["loss"]) / (len(ids) - 1)
+        batch = Batch(tokens.collate(pack), device)
+        ours = float(next_token(model.predict(batch)[0], batch)["loss"]) / (len(ids) - 1)
     own, other = logits(ids), logits(np.concatenate([ids[:half], ids[: len(ids) - half]]))
     # An expert's rounding depends on which other tokens it gets.
     routed = any("expert" in name for name, _ in model.named_parameters())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from raymill.config.seq2seq import Model
 from raymill.engine.recipe import Batch, Sums
 from raymill.errors import InputError
-from raymill.objectives.next_token import cross_entropy
+from raymill.objectives.next_token import Logits, cross_entropy
 from raymill.ops.attention import attend_padded
 from raymill.ops.cpu import Linear, RMSNorm, dropout
 from raymill.ops.segments import Bounds, Grid, Segments
@@ -208,5 +208,5 @@ class Transcriber(nn.Module):
         hidden = self.decode(batch["tokens"], bias, memory, TeacherForcing(segments))
         smoothing = self.smoothing if self.training else 0.0
         real = batch["real"] if batch.static_shapes else None
-        loss, right = cross_entropy(hidden, [self.embedding], labels, smoothing=smoothing, real=real)
+        loss, _, right = cross_entropy(Logits(hidden, [self.embedding]), labels, real, smoothing)
         return {"loss": loss, "count": len(labels) if real is None else real.sum(), "right": right}

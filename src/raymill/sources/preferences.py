@@ -1,0 +1,145 @@
+"""Preferences as TRL, LLaMA-Factory and OpenAI hold them: a prompt with a chosen and a rejected answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from raymill import storage
+from raymill.data.examples import Arrays, Examples
+from raymill.data.files import DataFile
+from raymill.data.index import Indexer, Part
+from raymill.errors import InputError, blame
+from raymill.formats import tables
+from raymill.sources import tokens
+from raymill.sources.chats import load_labeller
+from raymill.sources.encoding import load_encoder, too_long
+from raymill.sources.messages import Chat, listed
+from raymill.sources.shapes import CHAT_COLUMNS, Columns, Pair
+from raymill.sources.text import TextSettings, TokenWriter, refuse_beyond, shapes_of, stored_tokens
+
+_SIDES, _OPENAI_SIDES = ("chosen", "rejected"), ("preferred_output", "non_preferred_output")
+COLUMNS = (*_SIDES, *_OPENAI_SIDES)
+
+
+def is_preference(record: dict[str, Any]) -> bool:
+    return any(all(record.get(name) is not None for name in names) for names in (_SIDES, _OPENAI_SIDES))
+
+
+def _in_full(side: Any) -> bool:
+    """Whether it is a whole chat, and not only its answer."""
+    return (isinstance(side, list) and len(side) > 1) or (isinstance(side, str) and side.startswith('[{"'))
+
+
+def _parsed(record: dict[str, Any], columns: Columns) -> list[Any]:
+    if record.get(_OPENAI_SIDES[0]) is not None:
+        sides = {ours: listed(record, theirs) for ours, theirs in zip(_SIDES, _OPENAI_SIDES, strict=True)}
+        record = next((each for each in listed(record, "input") if isinstance(each, dict)), {}) | sides
+    record = {key: value for key, value in record.items() if key != "label"}
+    given = [columns.prompt] if columns.renamed else ["prompt", "instruction", *CHAT_COLUMNS]
+    prompt = next((name for name in given if record.get(name)), None)
+    if prompt in (None, *CHAT_COLUMNS) and _in_full(record["chosen"]) and not columns.renamed:
+        return [Columns().parse(record | {"messages": record[side]}) for side in _SIDES]
+    if prompt:
+        chat = columns.chat or prompt in ("instruction", *CHAT_COLUMNS)
+        record |= {prompt: listed(record, prompt)} if prompt in CHAT_COLUMNS else {}
+        return [Columns(prompt=prompt, completion=side, chat=chat).parse(record) for side in _SIDES]
+    # Two whole texts. Their prompt is the words with which both begin.
+    texts = [tables.text_field(record, side) for side in _SIDES]
+    same = takewhile(lambda words: words[0] == words[1], zip(*(text.split(" ")[:-1] for text in texts), strict=False))
+    if columns.renamed or not (shared := " ".join(word for word, _ in same)):
+        raise InputError(f"has no `{columns.prompt}`; {tables.keys_of(record)}. Name one as data.prompt_column")
+    return [Pair(shared, text[len(shared) :]) for text in texts]
+
+
+def answers(record: dict[str, Any], columns: Columns) -> Sequence[Pair | Chat]:
+    """The chosen and the rejected one. Of chats, the assistant's turns count from where the two part."""
+    if not is_preference(record):
+        raise InputError(f"has no `chosen` with `rejected`, nor OpenAI's `preferred_output`; {tables.keys_of(record)}")
+    if isinstance((sides := _parsed(record, columns))[0], Pair):
+        return sides
+    chosen, rejected = (chat.messages for chat in sides)
+    first = next((at for at, both in enumerate(zip(chosen, rejected, strict=False)) if both[0] != both[1]), None)
+    first = min(len(chosen), len(rejected)) - 1 if first is None else first
+    if not first or {chosen[first]["role"], rejected[first]["role"]} != {"assistant"}:
+        raise InputError(f"`chosen` and `rejected` should be answers to one prompt, but differ in message {first + 1}")
+    turns = [
+        [at for at, turn in enumerate(each) if at >= first and turn["role"] == "assistant"]
+        for each in (chosen, rejected)
+    ]
+    return [replace(chat, learnt=learnt) for chat, learnt in zip(sides, turns, strict=True)]
+
+
+def _example(side: Pair | Chat, settings: TextSettings) -> np.ndarray:
+    if isinstance(side, Pair):
+        refuse_beyond(settings.context, "".join(side), settings.assets)
+        example, *more = load_encoder(settings.assets).pairs([side])
+    else:
+        refuse_beyond(settings.context, "".join(message["content"] for message in side.messages), settings.assets)
+        labeller = load_labeller(settings.assets, settings.today)
+        example, *more = labeller.examples([labeller.threads(side, settings.context)])[0]
+    if more:
+        raise InputError("has turns that the template writes otherwise once more follow; set model.chat_template")
+    if settings.context and len(example) > settings.context:
+        raise InputError(too_long(len(example), settings.context))
+    return example
+
+
+def _tokenize(piece: tables.Slice, settings: TextSettings, target: str) -> Part:
+    shapes = {}
+    with storage.open_output(target) as file:
+        writer = TokenWriter(file)
+        for number, record in piece.records([*settings.columns.names, *COLUMNS]):
+            try:
+                if isinstance(record, InputError):
+                    raise record
+                sides, examples = answers(record, settings.columns), []
+                for name, side in zip(_SIDES, sides, strict=True):
+                    with blame(f"`{name}`"):
+                        examples.append(_example(side, settings))
+            except InputError as error:
+                writer.problems.append(f"{piece.where(number)}: {error}")
+                continue
+            chat = isinstance(sides[0], Chat)
+            shapes[f"preferences, as {'chats' if chat else 'plain text'}"] = chat
+            if np.array_equal(examples[0], examples[1]):
+                writer.leave_out(number)
+            else:
+                for example in examples:
+                    writer.add(example, number)
+    storage.write_json(f"{target}.shapes", shapes)
+    return writer.part()
+
+
+@dataclass
+class Preferences(Examples):
+    """An example is a pair, and a batch has each one's chosen and rejected answer in turn."""
+
+    answers: Examples
+    lengths: np.ndarray
+
+    def read(self, ids: np.ndarray, salt: int) -> list[list[np.ndarray]]:
+        both = self.answers.read((2 * ids[:, None] + [0, 1]).ravel(), salt)
+        return [both[at : at + 2] for at in range(0, len(both), 2)]
+
+    def collate(self, examples: list[list[np.ndarray]]) -> Arrays:
+        counts = np.array([(answer[1:] >= 0).sum() for pair in examples for answer in pair])
+        labels = {"label_counts": counts, "owners": np.repeat(np.arange(len(counts)), counts)}
+        return tokens.collate([answer for pair in examples for answer in pair]) | labels
+
+
+def index_preferences(
+    indexer: Indexer, files: Sequence[DataFile], settings: TextSettings
+) -> tuple[Preferences, np.ndarray, dict[str, bool]]:
+    """As `text.index_text`."""
+
+    def tasks() -> list[Any]:
+        pieces = (piece for file in files for piece in tables.slices(file.location, file.size, COLUMNS))
+        return [partial(_tokenize, piece, settings) for piece in pieces]
+
+    index = indexer.scan(files, ("preferences", settings), tasks)
+    both, records = stored_tokens(indexer, index, None, "the same answer twice")
+    return Preferences(both, both.lengths[0::2] + both.lengths[1::2]), records[0::2], shapes_of(index)
