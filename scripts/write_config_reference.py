@@ -22,7 +22,7 @@ def tables() -> str:
     causal = settings.Config
     parts = [
         _table("All recipes", list(keys(Config)), {}),
-        _table("sft, multipack, lora and gpt", own_keys(causal), {}),
+        _table("sft, dpo, multipack, lora and gpt", own_keys(causal), {}),
     ]
     for name in recipes.BUILT_IN:
         schema = recipes.find(name).schema

@@ -24,6 +24,23 @@ def sft(folder, configs):
     return SHORT, ["runs/sft/model/chat_template.jinja", "runs/adapter/export/model.safetensors"]
 
 
+def dpo(folder, configs):
+    (folder / "pairs.yaml").write_text(configs[0])
+    tiny.write_lines(folder / "pairs.jsonl", [{"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(9)])
+    values = {"recipe": "sft", "model": {"name": str(tiny.pretrained(folder / "base"))}, "generate": {"length": 4}}
+    raymill.train(values | {"data": {"path": str(tiny.text_corpus(folder / "chats.jsonl"))}}, SHORT)
+    return [*SHORT, "generate.length=4"], ["runs/dpo/model/README.md", "runs/sft/comparison.html"]
+
+
+def sharing(folder, configs):
+    (folder / "small.yaml").write_text(configs[0])
+    for size in ("135M", "1.7B"):
+        tiny.pretrained(folder / f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    tiny.text_corpus(folder / "chats.jsonl")
+    tiny.text_corpus(folder / "questions.jsonl", 3)
+    return SHORT, ["answers.jsonl"]
+
+
 def multipack(folder, configs):
     (folder / "speech.yaml").write_text(configs[0])
     tiny.pretrained(folder / "Qwen/Qwen3-0.6B")  # a folder of the hub's name takes its place
