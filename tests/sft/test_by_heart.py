@@ -141,6 +141,6 @@ def test_a_prompts_last_space_is_not_written_twice(recipe, printed, model, tmp_p
 @pytest.mark.parametrize("chats, steps", [(60, range(8, 9)), (2000, range(32, 40))])
 def test_a_small_data_set_still_has_steps(chats, steps, model, tmp_path):
     data = tiny.write_lines(
-        tmp_path / "a.jsonl", [{"prompt": "a" * (n % 50), "completion": "b"} for n in range(1, chats + 1)]
+        tmp_path / "a.jsonl", [{"prompt": "a" * (1 + n % 50), "completion": "b"} for n in range(1, chats + 1)]
     )
     assert indexed(data, model("gemma3"), tmp_path)[0].plan.steps_per_epoch in steps

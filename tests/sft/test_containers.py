@@ -241,6 +241,7 @@ def test_prompts_that_cannot_be_downloaded_are_refused(reference, monkeypatch):
         raymill.generate(reference, ["hf://datasets/bakery/none/a.jsonl"])
 
 
+@pytest.mark.slow
 def test_a_data_set_on_the_hub(hub, reference, model, tmp_path):
     file = write_config(
         tmp_path / "c.yaml", config("hf://datasets/bakery/orders", model("smollm2"), tmp_path / "run", *TRAINING)
