@@ -47,6 +47,11 @@ class SmallCard(raymill.Callback):
     def __init__(self, where, most_rows=0):
         self.where, self.most_rows = where, most_rows
 
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if torch.distributed.is_initialized() and torch.distributed.get_rank():
+            torch.__version__ = type(torch.__version__)(f"{torch.__version__}.other")  # machines may differ
+
     def on_start(self, run):
         def fail(*_):
             execution = run.trainer.execution

@@ -12,10 +12,13 @@ from unittest.mock import Mock
 
 import cuda_on_cpu
 import five
+import numpy as np
 import pytest
 import tiny
 import torch
 from functorch.compile import make_boxed_func
+from hypothesis import given
+from hypothesis import strategies as st
 from support import assert_same_curve, rows
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
@@ -30,6 +33,7 @@ from raymill.engine import compiling, cuda_graphs
 from raymill.engine.distributed import World
 from raymill.engine.train_step import TrainStep
 from raymill.ops import attention
+from raymill.ops.segments import static_bounds
 
 CASES = [*five.RECIPES, "multipack with flash", "lora with flash"]
 
@@ -180,6 +184,13 @@ def test_flash_attention_that_errs_is_turned_off(plain, monkeypatch, tmp_path, c
         assert_falls_back(
             config, tmp_path, capsys, "flash_attention", "flash attention is turned off: its result is wrong"
         )
+
+
+@given(st.integers(1, 300), st.integers(1, 2000))
+def test_flash_attention_is_told_of_the_fillers_length(length, examples):
+    """Its kernel would leave the rest of a longer example unwritten, and a NaN there reaches every gradient."""
+    _, layout = static_bounds(np.full(examples, length))
+    assert np.diff(layout["bounds"]).max() <= len(layout["longest"])
 
 
 def test_a_mixture_of_experts_runs_as_it_is_and_says_so(plain, recordings, tmp_path, capsys):

@@ -1,9 +1,11 @@
 """A run fits by itself: the plan for a card, what happens when a step runs out of memory, and FSDP's share."""
 
+import gc
 import json
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import five
@@ -20,6 +22,7 @@ import raymill
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
 from raymill.cli import main
+from raymill.engine import memory
 from raymill.engine.execution import Execution
 from raymill.engine.planner import Planner
 from raymill.models.causal.spec import ModelSpec
@@ -71,6 +74,15 @@ def test_what_only_other_mathematics_would_fit_is_refused(gigabytes, keys, remed
     assert remedy in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "key, more_gpus, fsdp",
+    [("scale.strategy=auto", True, False), ("scale.strategy=ddp", False, True), ("train.optimizer=muon", False, False)],
+)
+def test_more_gpus_are_advised_only_where_they_would_share_the_model(key, more_gpus, fsdp, tmp_path):
+    advice = memory.remedies(load_recipe(values(tmp_path, "run", key)).config)
+    assert ("more GPUs" in advice, "strategy=fsdp" in advice) == (more_gpus, fsdp) and advice
+
+
 def test_the_pass_shrinks_before_anything_is_recomputed_and_long_runs_compile(tmp_path):
     config = described(
         tmp_path, {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 8}
@@ -115,6 +127,27 @@ def test_a_step_that_runs_out_of_memory_is_repeated_in_smaller_passes(where, tmp
     assert "step 7: out of memory; going on with 4 rows a pass" in capsys.readouterr().err
     assert (summary["hardware"]["micro_batch_size"], summary["hardware"]["gradient_checkpointing"]) == (1, True)
     assert_same_curve(tmp_path / "run", tmp_path / "plain")
+
+
+def test_a_failed_pass_is_freed_before_the_next_one(tmp_path):
+    class Leak(raymill.Callback):
+        failed = held = None
+
+        def on_start(self, run):
+            run.model.blocks[0].register_forward_hook(self.between)
+
+        def between(self, block, inputs, output):
+            if not self.failed:
+                self.failed = weakref.ref(output)
+                raise torch.OutOfMemoryError
+            self.held = self.held or self.failed() is not None
+
+    gc.disable()  # it would come by some time, but too late
+    try:
+        raymill.train(values(tmp_path, "run"), callbacks=[leak := Leak()])
+    finally:
+        gc.enable()
+    assert leak.held is False
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import tiny
 import torch
 import transformers
 from support import assert_same_curve, rows
+from torch.utils.flop_counter import FlopCounterMode
 
 import raymill
 from raymill.models.causal.quantization import NF4Linear
@@ -59,6 +60,12 @@ def test_a_4_bit_layer_equals_bitsandbytes_own(shape, device):
     torch.testing.assert_close(
         *(torch.autograd.grad(each, inputs, grad) for each in (ours, wanted)), atol=1e-4, rtol=1e-4
     )
+
+
+def test_a_4_bit_layer_counts_towards_mfu():
+    with FlopCounterMode(display=False) as counter:
+        NF4Linear(torch.nn.Linear(64, 32))(torch.ones(5, 64))
+    assert counter.get_total_flops() == 2 * 5 * 64 * 32
 
 
 @DEVICES

@@ -25,7 +25,7 @@ from raymill.callbacks import defaults, trackers
 from raymill.config.loading import ConfigSource, read_values
 from raymill.data.index import Indexer
 from raymill.data.loading import Loader, Step
-from raymill.engine import hardware, memory, startup
+from raymill.engine import hardware, memory, self_check, startup
 from raymill.engine.distributed import World
 from raymill.engine.execution import Execution, Fallback
 from raymill.engine.job import Job
@@ -82,7 +82,10 @@ def _steps(job: Job) -> Iterator[str]:
     device = hardware.local_device(scale.device if torch.cuda.is_available() else "cpu")
     execution = Execution.asked(job.config, scale.workers)
     if on_gpu := device.type == "cuda":
-        execution = startup.planned(job, scale.workers, hardware.free_gpu_bytes(device))[0] or execution
+        self_check.check_gpu(World(device))
+        planned, notice = startup.planned(job, scale.workers, hardware.free_gpu_bytes(device))
+        execution = planned or execution
+        yield from filter(None, [notice])
     if execution.sharded:
         yield "no step is tried: under FSDP the model need not fit one device"
         return

@@ -44,9 +44,11 @@ class Recorder:
         """Autograd remembers streams from step to step, so all steps take the one on which recording is allowed."""
         outer = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(outer)
-        with torch.cuda.stream(self._stream):
-            yield
-        outer.wait_stream(self._stream)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            outer.wait_stream(self._stream)
         # The host could queue hundreds of replays, each with a pinned batch, and a stop would wait for them all.
         self._queued.append(self._stream.record_event())
         if len(self._queued) > _STEPS_AHEAD:

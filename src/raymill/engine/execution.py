@@ -7,6 +7,11 @@ from raymill.config import Config
 from raymill.errors import RaymillError
 
 
+def may_shard(config: Config) -> bool:
+    splits = config.train.optimizer in ("adamw", "adamw8bit")
+    return config.scale.strategy == "fsdp" or (config.scale.strategy == "auto" and splits)
+
+
 @dataclass(frozen=True)
 class Execution:
     micro_batch_size: int
@@ -29,8 +34,7 @@ class Execution:
             config.train.gradient_checkpointing is None and not self.gradient_checkpointing
         )
         yield from recomputing
-        splits = config.train.optimizer in ("adamw", "adamw8bit") and config.scale.strategy == "auto"
-        if splits and workers > 1 and not self.sharded:
+        if may_shard(config) and workers > 1 and not self.sharded:
             yield from (replace(each, sharded=True) for each in (self, *recomputing))
 
     def after_out_of_memory(self, config: Config, workers: int) -> "Execution | None":

@@ -11,6 +11,7 @@ from raymill.config import Config
 from raymill.data.examples import Examples
 from raymill.engine import hardware
 from raymill.engine.eval_step import EvalStep
+from raymill.engine.execution import may_shard
 from raymill.errors import RaymillError
 
 # Fixed, and not a share of free memory, so that a CPU run is bit-identical from one start to the next.
@@ -75,8 +76,8 @@ def remedies(config: Config) -> str:
         "set model.quantize=nf4": adapter and not getattr(model, "quantize", None),
         "set train.optimizer=adamw8bit": not adapter and train.optimizer != "adamw8bit",
         "train an adapter (model.lora, perhaps with model.quantize=nf4)": may_adapt and not adapter,
-        "set scale.strategy=fsdp": config.scale.strategy == "ddp" and config.scale.workers > 1,
-        "use more GPUs (scale.workers)": True,
+        "use more GPUs (scale.workers)": may_shard(config),
+        "set scale.strategy=fsdp, on several GPUs": not may_shard(config) and train.optimizer != "muon",
         "lower data.max_length": hasattr(config.data, "max_length"),
     }
     return ", or ".join(remedy for remedy, helps in found.items() if helps)

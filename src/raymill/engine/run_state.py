@@ -35,14 +35,15 @@ class Run:
     def __init__(self, job: Job, host: Host) -> None:
         self.job, self.host, self.world, self.config, self.steps = job, host, host.world, job.config, job.steps
         self.folder, self.assets = RunFolder(job.config.output), storage.local_folder(job.corpus.assets)
-        self.trainer = startup.new_trainer(job, self.assets, self.world)
+        self._execution_file = startup.ExecutionFile(job, self.world)
+        self.trainer = startup.new_trainer(job, self.assets, self.world, self._execution_file)
         self.model: nn.Module = self.trainer.model
         self.is_main, self.scoring = self.world.is_main, job.recipe.scoring(self.assets)
         for notice in self.trainer.notices:
             self.say(notice)
         self.progress, self._log = self._resume()
         if self.is_main:
-            startup.store(job, self.world, self.trainer.execution)
+            self._execution_file.write(self.trainer.execution)
         self.clock = self.progress.seconds  # the training time so far, the same on all workers
         self.stopping = self.progress.stopped
         self.save_requested = False
@@ -104,7 +105,7 @@ class Run:
             outcome, self.improved = self.trainer.step(step, factor), None
         except Fallback as fallback:
             if self.is_main or not fallback.together:
-                startup.store(self.job, self.world, fallback.execution)
+                self._execution_file.write(fallback.execution)
             if self.world.size > 1 and not fallback.together:
                 raise  # the others wait in a collective, so the driver starts all again
             self.trainer.fall_back(fallback)

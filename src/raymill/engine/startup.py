@@ -16,34 +16,29 @@ from raymill.engine.planner import Planner
 from raymill.engine.train_step import TrainStep
 from raymill.errors import InputError
 
-_FILE = "execution.json"
+_KEYS = {"batch_size", "micro_batch_size", "gradient_checkpointing", "compile", "cuda_graphs", "precision", "optimizer"}
 
 
-def _setting(job: Job, world: World) -> str:
-    """All that the choice depends on, but for free memory: a resumed run must draw the same dropout masks."""
-    config, card = job.config, hardware.describe(world.device) if world.device.type == "cuda" else "cpu"
-    keys = {
-        "batch_size",
-        "micro_batch_size",
-        "gradient_checkpointing",
-        "compile",
-        "cuda_graphs",
-        "precision",
-        "optimizer",
-    }
-    chosen = config.train.model_dump(include=keys), config.scale.strategy, config.model.model_dump(mode="json")
-    return digest((card, str(torch.__version__), world.size, job.fingerprint, chosen))
+class ExecutionFile:
+    """The choice that is kept with the run. All workers make this object together."""
 
+    def __init__(self, job: Job, world: World) -> None:
+        config, card = job.config, hardware.describe(world.device) if world.device.type == "cuda" else "cpu"
+        self._location = storage.join(config.output, "execution.json")
+        # All that the choice depends on, but for free memory: a resumed run must draw the same dropout masks.
+        chosen = config.train.model_dump(include=_KEYS), config.scale.strategy, config.model.model_dump(mode="json")
+        # Any worker may write it, and their cards may differ.
+        machines = sorted(world.gather((card, str(torch.__version__))))
+        self._setting = digest((machines, job.fingerprint, chosen))
 
-def store(job: Job, world: World, execution: Execution) -> None:
-    storage.write_json(storage.join(job.config.output, _FILE), {"setting": _setting(job, world), **asdict(execution)})
+    def write(self, execution: Execution) -> None:
+        storage.write_json(self._location, {"setting": self._setting, **asdict(execution)})
 
-
-def _stored(job: Job, world: World) -> Execution | None:
-    with suppress(InputError, FileNotFoundError, KeyError, TypeError):  # a choice that is lost is made again
-        fields = storage.read_json(storage.join(job.config.output, _FILE))
-        return Execution(**fields) if fields.pop("setting") == _setting(job, world) else None
-    return None
+    def read(self) -> Execution | None:
+        with suppress(InputError, FileNotFoundError, KeyError, TypeError):  # a choice that is lost is made again
+            fields = storage.read_json(self._location)
+            return Execution(**fields) if fields.pop("setting") == self._setting else None
+        return None
 
 
 def planned(job: Job, workers: int, free_bytes: int) -> tuple[Execution | None, str | None]:
@@ -56,9 +51,9 @@ def planned(job: Job, workers: int, free_bytes: int) -> tuple[Execution | None, 
     return plan.execution, f"GPU memory: {plan}"
 
 
-def new_trainer(job: Job, assets: Path, world: World) -> TrainStep:
+def new_trainer(job: Job, assets: Path, world: World, stored: ExecutionFile) -> TrainStep:
     """All workers call it together, and get the same `execution`."""
-    found: Execution | InputError | None = _stored(job, world) if world.is_main else None
+    found: Execution | InputError | None = stored.read() if world.is_main else None
     notice = None
     if world.device.type == "cuda":
         self_check.check_gpu(world)

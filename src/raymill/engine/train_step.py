@@ -1,5 +1,6 @@
 """A model with its optimizer, on one worker: one training step, wherever the other workers are."""
 
+import gc
 import tempfile
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -137,9 +138,12 @@ class TrainStep(EvalStep):
         except Exception as error:
             if self._updating or not (fallback := self._fallback(error)):
                 raise
-            self.model.zero_grad()
-            self._restore(buffers)
-            raise fallback from None
+        # The tracebacks hold the failed pass's activations, and would keep their memory from the next try.
+        fallback.__traceback__ = fallback.__context__ = None
+        self.model.zero_grad()
+        self._restore(buffers)
+        gc.collect()
+        raise fallback
 
     def _fallback(self, error: Exception) -> Fallback | None:
         if isinstance(error, Fallback):

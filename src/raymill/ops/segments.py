@@ -120,7 +120,8 @@ def _power_of_two(least: int) -> int:
 
 def static_bounds(lengths: np.ndarray) -> tuple[int, dict[str, np.ndarray]]:
     """The tokens of a static batch, and the arrays of its `Bounds`."""
-    tokens, longest = round_tokens(int(lengths.sum())), max(_TOKEN_STEP, int(lengths.max()))
+    tokens = round_tokens(int(lengths.sum()))
+    longest = max(_TOKEN_STEP, int(lengths.max()), tokens - int(lengths.sum()))  # the fillers may be the longest
     bounds = filled(np.cumsum([0, *lengths], dtype=np.int32), 1 + _power_of_two(len(lengths) + 1), tokens)
     return tokens, {"bounds": bounds, "longest": np.zeros(_power_of_two(longest), bool)}
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import register_flop_formula
 from transformers.pytorch_utils import Conv1D
 
 from raymill.ops import bnb
@@ -27,6 +28,11 @@ def _matmul(inputs: Tensor, packed: Tensor, scales: Tensor, shape: Sequence[int]
 @_matmul.register_fake
 def _(inputs: Tensor, packed: Tensor, scales: Tensor, shape: Sequence[int], transposed: bool) -> Tensor:
     return inputs.new_empty(len(inputs), shape[0 if transposed else 1])
+
+
+@register_flop_formula(torch.ops.raymill.nf4_matmul)
+def _flops(inputs: torch.Size, packed: torch.Size, scales: torch.Size, shape: Sequence[int], *_: Any, **__: Any) -> int:
+    return 2 * inputs[0] * shape[0] * shape[1]
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
