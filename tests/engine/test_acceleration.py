@@ -29,9 +29,10 @@ import raymill
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
 from raymill.data.loading import Loader, ahead
-from raymill.engine import compiling, cuda_graphs
+from raymill.engine import compiling, cuda_graphs, self_check
 from raymill.engine.distributed import World
 from raymill.engine.train_step import TrainStep
+from raymill.objectives.next_token import cross_entropy
 from raymill.ops import attention
 from raymill.ops.segments import static_bounds
 
@@ -191,6 +192,21 @@ def test_flash_attention_is_told_of_the_fillers_length(length, examples):
     """Its kernel would leave the rest of a longer example unwritten, and a NaN there reaches every gradient."""
     _, layout = static_bounds(np.full(examples, length))
     assert np.diff(layout["bounds"]).max() <= len(layout["longest"])
+
+
+def test_a_card_without_kernels_is_told_which_torch_has_them(monkeypatch):
+    monkeypatch.setattr(torch, "ones", Mock(side_effect=RuntimeError("no kernel image is available")))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    with pytest.raises(raymill.RaymillError, match=r"no kernel image .* sm_70, .*cu126"):
+        self_check.check_gpu(World(torch.device("cpu")))
+
+
+def test_in_fp16_the_head_s_gradient_may_pass_the_largest_number():
+    head, hidden = torch.zeros(2, 8, requires_grad=True), torch.full((4096, 8), 64.0)
+    with torch.autocast("cpu", torch.float16):
+        cross_entropy(hidden, [head], torch.ones(4096, dtype=torch.int64))[0].backward()
+    assert head.grad[:, 0].tolist() == [4096 * 32, -4096 * 32]
 
 
 def test_a_mixture_of_experts_runs_as_it_is_and_says_so(plain, recordings, tmp_path, capsys):

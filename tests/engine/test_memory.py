@@ -19,6 +19,7 @@ from support import assert_same_curve, rows
 from user_callbacks import HeldBytes, SmallCard
 
 import raymill
+from raymill.api.checking import check
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
 from raymill.cli import main
@@ -65,6 +66,17 @@ def test_check_plans_for_a_card_from_the_config_alone(gigabytes, keys, said, tmp
     assert said in capsys.readouterr().out.splitlines()[-1]
 
 
+def test_planning_a_chat_adapter_reads_no_weights(tmp_path):
+    config = described(tmp_path, {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2})
+    (tmp_path / "base/model.safetensors").write_text("not downloaded yet")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}"
+    tokenizer.save_pretrained(tmp_path / "base")
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good morning"}]
+    tiny.write_lines(tmp_path / "texts.jsonl", [{"messages": turns}] * 40)
+    assert "a pass; about" in list(check(config, ["recipe=sft", LORA], 24))[-1]
+
+
 @pytest.mark.parametrize(
     "gigabytes, keys, remedy", [(4, [LORA], "model.quantize=nf4"), (30, [], "train.optimizer=adamw8bit")]
 )
@@ -81,6 +93,12 @@ def test_what_only_other_mathematics_would_fit_is_refused(gigabytes, keys, remed
 def test_more_gpus_are_advised_only_where_they_would_share_the_model(key, more_gpus, fsdp, tmp_path):
     advice = memory.remedies(load_recipe(values(tmp_path, "run", key)).config)
     assert ("more GPUs" in advice, "strategy=fsdp" in advice) == (more_gpus, fsdp) and advice
+
+
+def test_a_run_that_never_fitted_takes_the_advice_in_the_same_folder(tmp_path):
+    with pytest.raises(raymill.RaymillError, match=r"out of memory: set train\.optimizer=adamw8bit"):
+        raymill.train(values(tmp_path, "run", "model.fault=memory"))
+    assert raymill.train(values(tmp_path, "run", "train.optimizer=adamw8bit"))["hardware"]["micro_batch_size"] == 8
 
 
 def test_the_pass_shrinks_before_anything_is_recomputed_and_long_runs_compile(tmp_path):

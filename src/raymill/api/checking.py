@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +33,7 @@ from raymill.engine.planner import CONTEXT_BYTES, GIB, Planner
 from raymill.engine.recipe import Recipe
 from raymill.engine.train_step import TrainStep
 from raymill.errors import Diverged, InputError, RaymillError, notify
+from raymill.ops import simulation
 from raymill.run.folder import RunFolder
 
 _TIMED_SECONDS, _TIMED_STEPS = 2.0, 30
@@ -164,7 +165,8 @@ def check(config: ConfigSource, overrides: Sequence[str] = (), gpu_memory: float
         # Tasks on other nodes could not write to this machine's temporary folder.
         indexer = Indexer(cache, mapper, skip_bad=True) if cache else Indexer(scratch, skip_bad=True)
         try:
-            job = job_of(with_start(_lenient(recipe, scratch), RunFolder(scratch)), indexer)
+            with simulation.as_on_gpu() if gpu_memory else nullcontext():
+                job = job_of(with_start(_lenient(recipe, scratch), RunFolder(scratch)), indexer)
         except InputError as error:
             yield from _bad_records(indexer.skipped)
             if indexer.skipped:

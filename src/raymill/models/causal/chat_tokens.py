@@ -13,6 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from raymill import storage
 from raymill.errors import InputError, blame
 from raymill.models.causal.spec import ModelSpec, is_location, load_tokenizer, readable
+from raymill.ops import simulation
 
 _KEY = "model.chat_template"
 # How templates spell control tokens: <|im_end|>, <turn|>, <end_of_turn>, [/INST].
@@ -58,7 +59,7 @@ def untrained(base: str, revision: str, tokens: Sequence[int]) -> list[int]:
     """Those of the tokens whose output embedding has a twin, so that no hidden state could single them out."""
     head = None
     with suppress(OSError):
-        head = _head(base, revision)
+        head = None if simulation.active else _head(base, revision)  # planning memory downloads no weights
     if head is None or head.ndim != 2:
         return list(tokens)
     tokens = [token for token in tokens if token < len(head)]
