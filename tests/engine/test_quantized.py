@@ -7,6 +7,7 @@ import tiny
 import torch
 import transformers
 from support import assert_same_curve, rows
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
 import raymill
@@ -60,6 +61,14 @@ def test_a_4_bit_layer_equals_bitsandbytes_own(shape, device):
     torch.testing.assert_close(
         *(torch.autograd.grad(each, inputs, grad) for each in (ours, wanted)), atol=1e-4, rtol=1e-4
     )
+
+
+def test_a_4_bit_layer_compiles_once_for_all_sizes():
+    counter = CompileCounterWithBackend("aot_eager")
+    layer = torch.compile(NF4Linear(torch.nn.Linear(64, 32)), dynamic=True, fullgraph=True, backend=counter)
+    for tokens in (5, 7, 9):
+        layer(torch.ones(1, tokens, 64, requires_grad=True)).sum().backward()
+    assert counter.frame_count == 1
 
 
 def test_a_4_bit_layer_counts_towards_mfu():

@@ -27,7 +27,7 @@ def _matmul(inputs: Tensor, packed: Tensor, scales: Tensor, shape: Sequence[int]
 
 @_matmul.register_fake
 def _(inputs: Tensor, packed: Tensor, scales: Tensor, shape: Sequence[int], transposed: bool) -> Tensor:
-    return inputs.new_empty(len(inputs), shape[0 if transposed else 1])
+    return inputs.new_empty(inputs.shape[0], shape[0 if transposed else 1])  # `len` would tie a graph to one size
 
 
 @register_flop_formula(torch.ops.raymill.nf4_matmul)
