@@ -225,8 +225,8 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
 
     @override
     def verify(self, model: CausalLM) -> str | None:
-        taught = verification.verify(model.teacher, teacher.KEY) if model.teacher else None
-        return verification.verify(model, self._key) or taught
+        own = verification.verify(model, self._key)
+        return (verification.verify(model.teacher, teacher.KEY) if model.teacher else None) or own
 
     def wrap(self, lm: Any, assets: Path, base: str | None) -> CausalLM:
         return CausalLM(lm, assets, base)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from raymill.config.gpt import Config, Model
 from raymill.engine.recipe import Batch, Sums
 from raymill.errors import InputError
-from raymill.models.causal.model import CausalLM
+from raymill.models.causal.model import CausalLM, Objective
 from raymill.models.causal.spec import ModelSpec
 from raymill.objectives.load_balancing import switch_loss
 from raymill.ops.cpu import dropout
@@ -80,10 +80,10 @@ class GptModel(CausalLM):
         if self._routed is not None:
             self._routed.append(output[0])
 
-    def forward(self, batch: Batch) -> Sums:
+    def forward(self, batch: Batch, objective: Objective | None = None) -> Sums:
         # Only this pass is noted: not the one that gradient checkpointing repeats, nor generation.
         routed = self._routed = list[Tensor]()
-        sums = super().forward(batch)
+        sums = super().forward(batch, objective)
         self._routed = None
         if not (routed and self.training):
             return sums

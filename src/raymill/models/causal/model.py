@@ -132,9 +132,9 @@ class CausalLM(nn.Module):
         static |= {name: arrays[name] for name in ("reference", "label_counts") if "reference" in arrays}
         return static | {name: filled(arrays[name], tokens) for name in ("input_ids", "positions")}
 
-    def forward(self, batch: Batch) -> Sums:
+    def forward(self, batch: Batch, objective: Objective | None = None) -> Sums:
         logits, imbalance = self.predict(batch)
-        sums = dict(self.objective(logits, batch))
+        sums = dict((objective or self.objective)(logits, batch))
         if imbalance is not None:
             sums["penalty"] = imbalance * self._router_weight
         if not self.training and "speech" not in self.notes:

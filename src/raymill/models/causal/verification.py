@@ -30,8 +30,7 @@ def verify(model: CausalLM, key: str) -> str | None:
     # Two examples in a pack, so that a leak between them shows. FSDP needs the outermost module to run first.
     pack = [np.concatenate([~ids[:half], ids[half:]]), ids[:half]]
     with quietly():
-        batch = Batch(tokens.collate(pack), device)
-        ours = float(next_token(model.predict(batch)[0], batch)["loss"]) / (len(ids) - 1)
+        ours = float(model(Batch(tokens.collate(pack), device), next_token)["loss"]) / (len(ids) - 1)
     own, other = logits(ids), logits(np.concatenate([ids[:half], ids[: len(ids) - half]]))
     # An expert's rounding depends on which other tokens it gets.
     routed = any("expert" in name for name, _ in model.named_parameters())
