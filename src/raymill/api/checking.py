@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,7 @@ from raymill.callbacks import defaults, trackers
 from raymill.config.loading import ConfigSource, read_values
 from raymill.data.index import Indexer
 from raymill.data.loading import Loader, Step
-from raymill.engine import hardware, memory, startup
+from raymill.engine import hardware, memory, self_check, startup
 from raymill.engine.distributed import World
 from raymill.engine.execution import Execution, Fallback
 from raymill.engine.job import Job
@@ -33,6 +33,7 @@ from raymill.engine.planner import CONTEXT_BYTES, GIB, Planner
 from raymill.engine.recipe import Recipe
 from raymill.engine.train_step import TrainStep
 from raymill.errors import Diverged, InputError, RaymillError, notify
+from raymill.ops import simulation
 from raymill.run.folder import RunFolder
 
 _TIMED_SECONDS, _TIMED_STEPS = 2.0, 30
@@ -82,7 +83,10 @@ def _steps(job: Job) -> Iterator[str]:
     device = hardware.local_device(scale.device if torch.cuda.is_available() else "cpu")
     execution = Execution.asked(job.config, scale.workers)
     if on_gpu := device.type == "cuda":
-        execution = startup.planned(job, scale.workers, hardware.free_gpu_bytes(device))[0] or execution
+        self_check.check_gpu(World(device))
+        planned, notice = startup.planned(job, scale.workers, hardware.free_gpu_bytes(device))
+        execution = planned or execution
+        yield from filter(None, [notice])
     if execution.sharded:
         yield "no step is tried: under FSDP the model need not fit one device"
         return
@@ -163,7 +167,8 @@ def check(config: ConfigSource, overrides: Sequence[str] = (), gpu_memory: float
         # Tasks on other nodes could not write to this machine's temporary folder.
         indexer = Indexer(cache, mapper, skip_bad=True) if cache else Indexer(scratch, skip_bad=True)
         try:
-            job = job_of(with_start(_lenient(recipe, scratch), RunFolder(scratch)), indexer)
+            with simulation.as_on_gpu() if gpu_memory else nullcontext():
+                job = job_of(with_start(_lenient(recipe, scratch), RunFolder(scratch)), indexer)
         except InputError as error:
             yield from _bad_records(indexer.skipped)
             if indexer.skipped:
