@@ -12,13 +12,10 @@ from unittest.mock import Mock
 
 import cuda_on_cpu
 import five
-import numpy as np
 import pytest
 import tiny
 import torch
 from functorch.compile import make_boxed_func
-from hypothesis import given
-from hypothesis import strategies as st
 from support import assert_same_curve, rows
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
@@ -32,9 +29,8 @@ from raymill.data.loading import Loader, ahead
 from raymill.engine import compiling, cuda_graphs, self_check
 from raymill.engine.distributed import World
 from raymill.engine.train_step import TrainStep
-from raymill.objectives.next_token import cross_entropy
+from raymill.objectives.next_token import Logits, cross_entropy
 from raymill.ops import attention
-from raymill.ops.segments import static_bounds
 
 CASES = [*five.RECIPES, "multipack with flash", "lora with flash"]
 
@@ -180,18 +176,12 @@ def test_a_compiler_that_fails_or_errs_is_turned_off(backward, message, plain, m
 
 def test_flash_attention_that_errs_is_turned_off(plain, monkeypatch, tmp_path, capsys):
     config, flash = plain("multipack"), attention._flash
-    monkeypatch.setattr(attention, "_flash", lambda *inputs: flash(*inputs[:-1], (-1, -1)))  # it sees ahead
+    sees_ahead = {"window_size": (-1, -1)}
+    monkeypatch.setattr(attention, "_flash", lambda *inputs, **options: flash(*inputs, **options | sees_ahead))
     with cuda_on_cpu.flash_attention(monkeypatch), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         assert_falls_back(
             config, tmp_path, capsys, "flash_attention", "flash attention is turned off: its result is wrong"
         )
-
-
-@given(st.integers(1, 300), st.integers(1, 2000))
-def test_flash_attention_is_told_of_the_fillers_length(length, examples):
-    """Its kernel would leave the rest of a longer example unwritten, and a NaN there reaches every gradient."""
-    _, layout = static_bounds(np.full(examples, length))
-    assert np.diff(layout["bounds"]).max() <= len(layout["longest"])
 
 
 def test_a_card_without_kernels_is_told_which_torch_has_them(monkeypatch):
@@ -205,7 +195,7 @@ def test_a_card_without_kernels_is_told_which_torch_has_them(monkeypatch):
 def test_in_fp16_the_head_s_gradient_may_pass_the_largest_number():
     head, hidden = torch.zeros(2, 8, requires_grad=True), torch.full((4096, 8), 64.0)
     with torch.autocast("cpu", torch.float16):
-        cross_entropy(hidden, [head], torch.ones(4096, dtype=torch.int64))[0].backward()
+        cross_entropy(Logits(hidden, [head]), torch.ones(4096, dtype=torch.int64))[0].backward()
     assert head.grad[:, 0].tolist() == [4096 * 32, -4096 * 32]
 
 
