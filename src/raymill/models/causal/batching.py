@@ -4,6 +4,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -90,7 +91,9 @@ def _advance(model: CausalLM, running: list[tuple[Group, list[_Row]]], settings:
 
 def _cache_places(model: CausalLM) -> int:
     config, device = model.config, model.lm.device
-    sharing = [layer.num_key_value_groups for layer in model.modules() if hasattr(layer, "num_key_value_groups")]
+    sharing: list[Any] = [
+        layer.num_key_value_groups for layer in model.modules() if hasattr(layer, "num_key_value_groups")
+    ]
     heads, size = config.num_attention_heads // min(sharing, default=1), max(model.head_sizes)
     room = hardware.free_gpu_bytes(device) * _GPU_SHARE if device.type == "cuda" else _CPU_CACHE_BYTES
     return int(room / (2 * config.num_hidden_layers * heads * size * (2 if device.type == "cuda" else 4)))
