@@ -241,7 +241,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
 
     @override
     def steady(self, model: CausalLM, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
-        return model.steady(arrays, device, dtype)
+        return model.steady(arrays, device, dtype, even=self.prefers == "stream" or bool(model.notes.get("songs")))
 
     @override
     def rates(self, model: CausalLM) -> dict[nn.Parameter, float]:

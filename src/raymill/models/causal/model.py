@@ -112,14 +112,15 @@ class CausalLM(nn.Module):
         taught = self.teacher._flash(device, dtype) if self.teacher else own
         return None if taught is None else own and taught
 
-    def steady(self, arrays: Arrays, device: torch.device, dtype: torch.dtype) -> Arrays | None:
+    def steady(self, arrays: Arrays, device: torch.device, dtype: torch.dtype, even: bool = False) -> Arrays | None:
+        """`even` says that most examples have one length. It must hold for a whole run, or blocks compile again."""
         lengths, rows, shared = arrays["lengths"], arrays["rows"], "keys" in arrays
         if (flash := self._flash(device, dtype)) is None or (shared and not flash):
             return None
         if flash:
             tokens, layout = static_branches(arrays) if shared else static_bounds(lengths)
         else:
-            tokens, layout = static_grid(lengths, 1 if np.median(lengths) == lengths.max() else _BUCKETS)
+            tokens, layout = static_grid(lengths, 1 if even else _BUCKETS)
         count, label_at = round_tokens(max(len(rows), 1), tokens), np.full(tokens, -1)
         label_at[rows] = np.arange(len(rows))
         # Spare rows repeat a token that has no label, and so no gradient that they could count twice.
