@@ -4,6 +4,8 @@ import datetime
 import html
 import json
 import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -126,8 +128,20 @@ def test_a_bad_record_is_named_before_any_is_answered(runs, tmp_path):
     assert list(tmp_path.iterdir()) == [data]
 
 
+@pytest.mark.parametrize(
+    "text, message", [(None, "does not exist"), ("prompt,n,n\na,1,2\n", "two columns are named `n`")]
+)
+def test_a_file_that_cannot_be_written_again_is_refused(text, message, runs, tmp_path):
+    if text:
+        (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        raymill.generate(runs / "a", data=tmp_path / "a.csv", output=tmp_path / "out.jsonl")
+
+
 def test_a_call_that_was_killed_goes_on(runs, tmp_path, monkeypatch):
-    data = tiny.write_lines(tmp_path / "in.jsonl", [{"prompt": "x" * (n % 7) + str(n)} for n in range(25)])
+    (data := tmp_path / "data").mkdir()  # the output is written into it
+    tiny.write_lines(data / "in.jsonl", [{"prompt": "x" * (n % 7) + str(n)} for n in range(25)])
+    (data / "dataset_info.json").write_text('{"description": "no prompt"}')
     keys, answered, decode = [*SHORT, "generate.temperature=1"], [], sampling._decode
     raymill.generate(runs / "b", [], keys, data=data, output=tmp_path / "whole.jsonl")
 
@@ -142,7 +156,7 @@ def test_a_call_that_was_killed_goes_on(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(generating, "_WINDOW", 10)
     monkeypatch.setattr(generating, "_SAVE_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
-        raymill.generate(runs / "b", [], keys, data=data, output=(out := tmp_path / "out.jsonl"))
+        raymill.generate(runs / "b", [], keys, data=data, output=(out := data / "out.jsonl"))
     with pytest.raises(InputError, match="another model, data or keys"):
         raymill.generate(runs / "b", [], SHORT, data=data, output=out)
     raymill.generate(runs / "b", [], keys, data=data, output=out)
@@ -160,7 +174,7 @@ def test_predict_answers_a_ray_dataset(runs, ray_session):
 
 
 def tables(page):
-    found = re.findall(r"<h2>(.*?)</h2>(.*?)</table>", page, re.DOTALL)
+    found = re.findall(r"<h2>([^<]*)</h2>\s*<table(.*?)</table>", page, re.DOTALL)
     cells = lambda row: [html.unescape(cell) for cell in re.findall(r"<t[hd][^>]*>(.*?)</t[hd]>", row, re.DOTALL)]  # noqa: E731
     return {title: [cells(row) for row in body.split("<tr>")[1:]] for title, body in found}
 
@@ -176,6 +190,19 @@ def test_runs_stand_side_by_side_with_their_base(runs, capsys):
     for prompt, before, first, second in answers:
         assert prompt.endswith(HOSTILE) and before != first == "yes"
         assert [second] == raymill.generate(runs / "b", [prompt], SHORT)
+
+
+def test_a_run_without_prompts_or_without_a_model_leaves_the_others_answers(runs, tmp_path):
+    raymill.train(config(runs / "<b>.jsonl", runs / "base", tmp_path / "all", "train.max_steps=1"))
+    (tmp_path / "begun").mkdir()
+    shutil.copy(runs / "a/config.yaml", tmp_path / "begun")
+    (tmp_path / "begun/summary.json").write_text('{"status": "failed"}')
+    page = Path(raymill.report([tmp_path / "all", tmp_path / "begun", runs / "a"], SHORT)).read_text()
+    heading, *answers = tables(page)["Answers"]
+    assert [name.rpartition("/")[2] for name in heading] == ["prompt", "all, before training", "all", "a"]
+    assert len(answers) == 3 and "begun has no model and no checkpoint yet" in page
+    with pytest.raises(InputError, match="unknown key"):
+        raymill.report([runs / "a", runs / "b"], ["generate.lenght=1"])
 
 
 def test_the_model_card_has_the_facts_and_no_markup_of_users(runs):

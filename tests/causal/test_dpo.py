@@ -5,6 +5,8 @@ from pathlib import Path
 
 import cuda_on_cpu
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tiny
 import torch
@@ -57,7 +59,9 @@ WHOLE = {"chosen": [*HISTORY, GOOD], "rejected": [*HISTORY, BAD]}
         {"prompt": HISTORY, "chosen": [GOOD], "rejected": [BAD]},
         WHOLE,
         WHOLE | {"prompt": "H", "messages": WHOLE["chosen"], "score_chosen": 8.0},
+        WHOLE | {"prompt": "Q\n\nI"},
         {name: json.dumps(messages) for name, messages in WHOLE.items()},
+        {"system": "S"} | {k: json.dumps([*SHAREGPT, {"from": "gpt", "value": v}]) for k, v in ANSWERS.items()},
         ANSWERS | {"system": "S", "instruction": "Q", "input": "I", "history": [["H", "A"]]},
         {"system": "S", "conversations": SHAREGPT} | {k: {"from": "gpt", "value": v} for k, v in ANSWERS.items()},
         {"input": {"messages": HISTORY, "tools": []}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
@@ -79,12 +83,41 @@ def test_each_shape_gives_the_same_pair(record, base, tmp_path):
             {"question": "The sky is", "chosen": " blue", "rejected": " black"},
             ["data.chat=false", "data.prompt_column=question"],
         ),
-        ({"chosen": "The sky is blue", "rejected": "The sky is black"}, []),
+        ({"chosen": "The sky is blue", "rejected": "The sky is black", "source": "sky-v2"}, []),
     ],
 )
 def test_plain_text(record, keys, base, tmp_path):
     wanted = "chosen: The sky is⟦ blue<|endoftext|>⟧\nrejected: The sky is⟦ black<|endoftext|>⟧"
     assert shown(tiny.write_lines(tmp_path / "a.jsonl", [record]), base, tmp_path, *DPO, *keys) == [wanted]
+
+
+@pytest.mark.parametrize(
+    "record, wanted",
+    [
+        ({"chosen": "问？\n是", "rejected": "问？\n否"}, "问？⟦\n是"),
+        ({"messages": [ASKED], "chosen": '[{"a": 1}]', "rejected": "[]"}, '⟦[{"a": 1}]'),
+        ({"messages": [user("first")], "chosen": [GOOD, ASKED, GOOD], "rejected": [GOOD, ASKED, BAD]}, "first"),
+    ],
+)
+def test_an_answer_is_told_from_a_whole_chat_or_text(record, wanted, base, tmp_path):
+    assert wanted in shown(tiny.write_lines(tmp_path / "a.jsonl", [record]), base, tmp_path, *DPO)[0]
+
+
+def test_a_spreadsheet_is_read_beside_other_files_and_unread_keys_are_named(base, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    tiny.write_lines(data / "a.jsonl", [{"system": "S", "prompt": "Q", "context": "C"} | ANSWERS])
+    (data / "b.csv").write_text("System,Prompt,Chosen,Rejected\nS,Q,good,bad\n")
+    first, second = shown(data, base, tmp_path, *DPO)
+    assert first == second and any(
+        n.endswith("not read: `context`") for n in indexed(data, base, tmp_path, *DPO)[1].notices
+    )
+
+
+def test_a_tables_question_is_not_lost_behind_answers_that_begin_alike(base, tmp_path):
+    record = {"question": "Which city?", "chosen": "It is Hull", "rejected": "It is York"}
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"data\.prompt_column"):
+        indexed(tmp_path / "a.parquet", base, tmp_path, *DPO)
 
 
 def test_an_empty_answer_is_one_and_equal_answers_are_counted(base, tmp_path):
@@ -98,6 +131,10 @@ def test_an_empty_answer_is_one_and_equal_answers_are_counted(base, tmp_path):
     [
         ({"prompt": "Q", "chosen": "a"}, "has no `chosen` with `rejected`"),
         ({"question": "Q"} | ANSWERS, "data.prompt_column"),
+        ({"question": "Which city?", "chosen": "It is Hull", "rejected": "It is York"}, "data.prompt_column"),
+        ({"prompt": "", "chosen": "It is Hull", "rejected": "It is York"}, "`prompt` is empty"),
+        ({"prompt": "Q", "chosen": "a", "rejected": None}, "`rejected` is null"),
+        ({"messages": [ASKED, GOOD]} | ANSWERS, "`messages` ends with an assistant's turn"),
         ({"chosen": [user("one"), GOOD], "rejected": [user("two"), BAD]}, "differ in message 1"),
         ({"prompt": "Q", "chosen": "a", "rejected": "b" * 600}, "`rejected`: has 6.. tokens"),
     ],

@@ -86,6 +86,11 @@ def test_another_tokenizer_is_refused(values, tmp_path):
         raymill.train(values, [f"output={tmp_path / 'run'}", f"model.teacher={teacher}"])
 
 
+def test_a_run_is_no_teacher_but_its_model_is_named(values, tmp_path):
+    with pytest.raises(InputError, match="is a run; name its model/"):
+        raymill.train(values, [f"output={tmp_path}", f"model.teacher={values['output']}"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_workers_give_the_same_curve(strategy, values, ray_session, tmp_path):

@@ -2,12 +2,12 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from typing import Any
 
 from raymill import storage
-from raymill.api.loading import first_model, open_model, open_run
+from raymill.api.loading import first_model, load_recipe, locate, open_model, open_run
 from raymill.api.models import evaluator_of, own_validation
 from raymill.engine.eval_step import EvalStep
 from raymill.errors import InputError, blame, notify
@@ -41,41 +41,57 @@ def _answers(evaluator: EvalStep, records: Sequence[Record]) -> list[str]:
     return [found[at] for at in range(len(records))]
 
 
-def _chosen(evaluator: EvalStep, run: RunFolder, data: str | None) -> list[Record]:
-    with tempfile.TemporaryDirectory(prefix="raymill-") as scratch:
-        if not data:
-            return list(islice(_held_out(evaluator, run, scratch), _PROMPTS))
-        records = Records(data, scratch, evaluator.recipe.prompt_columns)
-        checked = records.map(lambda record: evaluator.recipe.prompt(evaluator.model, record) and record)
-        return list(islice(checked, _MOST_PROMPTS))
+def _chosen(run: RunFolder, data: str | None, keys: Sequence[str]) -> list[tuple[str, Record]]:
+    """Records to answer, each after its prompt as it is shown."""
+    with open_model(run.location, keys) as (recipe, _), tempfile.TemporaryDirectory(prefix="raymill-") as scratch:
+        evaluator = evaluator_of(recipe.without_loss(), keys)
+
+        def shown(record: Record) -> tuple[str, Record]:
+            return str(recipe.prompt(evaluator.model, record)), record
+
+        if data:
+            return list(islice(Records(data, scratch, recipe.prompt_columns).map(shown), _MOST_PROMPTS))
+        return list(islice(map(shown, _held_out(evaluator, run, scratch)), _PROMPTS))
 
 
-def _answer_table(runs: dict[str, RunFolder], data: str | None, overrides: Sequence[str]) -> list[dict[str, str]]:
-    records, bases, trained, asked = list[Record](), dict[object, Any](), dict[str, list[str]](), list[str]()
-    keys = ["generate.temperature=0", *overrides]
+@contextmanager
+def _noting(notes: list[str], what: str) -> Iterator[None]:
+    """What one run lacks does not stop the comparison."""
+    try:
+        yield
+    except InputError as error:
+        notes.append(f"{what}: {error}")
+
+
+def _answer_table(
+    runs: dict[str, RunFolder], data: str | None, overrides: Sequence[str], notes: list[str]
+) -> list[dict[str, str]]:
+    keys, answering = ["generate.temperature=0", *overrides], dict[str, RunFolder]()
     for name, run in runs.items():
-        try:
-            with open_model(run.location, []) as (recipe, _):
-                if not recipe.prompt_columns:
-                    continue
-            with open_model(run.location, keys) as (recipe, _):
-                evaluator = evaluator_of(recipe.without_loss(), keys)
-                if not records:
-                    records = _chosen(evaluator, run, data)
-                    asked = [str(recipe.prompt(evaluator.model, record)) for record in records]
-                trained[name] = _answers(evaluator, records)
-            first, assets = first_model(run, keys)
-            if (base := first.first_weights) and base not in bases:
-                bases[base] = (
-                    f"{name}, before training",
-                    _answers(evaluator_of(first.without_loss(), keys, assets), records),
-                )
-        except InputError as error:
-            if data or overrides:
-                raise
-            notify(f"{name}: some answers are left out: {error}")
+        with _noting(notes, f"{name} gives no answers"):
+            if load_recipe(run.config).prompt_columns and locate(run.location):
+                answering[name] = run
+    chosen = list[tuple[str, Record]]()
+    for name, run in answering.items():
+        load_recipe(run.config, keys)  # a wrong key is an error, as wrong `data` is
+        with nullcontext() if data else _noting(notes, f"{name} gives no prompts"):
+            chosen = chosen or _chosen(run, data, keys)
+    if not chosen:
+        if data:
+            raise InputError("; ".join(["--data: none of these runs answers prompts", *notes]))
+        notes += ["There are no held-out prompts to answer; name some with --data."] * bool(answering)
+        return []
+    records, bases, trained = [record for _, record in chosen], dict[str, Any](), dict[str, list[str]]()
     known = {run.model for run in runs.values()}  # one run may be another's base
-    columns = {"prompt": asked} | dict(found for base, found in bases.items() if base not in known) | trained
+    for name, run in answering.items():
+        with _noting(notes, f"Some answers of {name} are left out"):
+            with open_model(run.location, keys) as (recipe, _):
+                trained[name] = _answers(evaluator_of(recipe.without_loss(), keys), records)
+            first, assets = first_model(run, keys)
+            if (base := first.first_weights) and base not in known:
+                bases[f"{name}, before training"] = _answers(evaluator_of(first.without_loss(), keys, assets), records)
+                known.add(base)
+    columns = {"prompt": [asked for asked, _ in chosen]} | bases | trained
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
@@ -89,6 +105,9 @@ def report(runs: Sequence[Location], overrides: Sequence[str] = (), *, data: Loc
     if sweep := next((folder for folder in folders if folder.is_sweep), None):
         raise InputError(f"{sweep.location} is a sweep; compare its trials' folders")
     named = dict(zip(comparison.names([folder.location for folder in folders]), folders, strict=True))
+    notes = list[str]()
     with blame("report"):
-        answers = _answer_table(named, None if data is None else storage.resolve(data), overrides)
-    return comparison.write(named, answers)
+        answers = _answer_table(named, None if data is None else storage.resolve(data), overrides, notes)
+    for note in notes:
+        notify(note)
+    return comparison.write(named, answers, notes)

@@ -16,7 +16,6 @@ from raymill import storage
 from raymill.api.loading import open_model
 from raymill.api.models import evaluator_of
 from raymill.console import Meter, time_left
-from raymill.data.files import list_files
 from raymill.data.fingerprints import digest, fingerprint, model_fingerprint
 from raymill.engine.eval_step import EvalStep
 from raymill.errors import InputError, blame, notify
@@ -80,9 +79,9 @@ def _answer_file(run: str, data: str, output: str, overrides: Sequence[str]) -> 
     parts = f"{output}.parts"
     with open_model(run, overrides) as (recipe, _), tempfile.TemporaryDirectory(prefix="raymill-") as scratch:
         with blame("--data"):
-            records = Records(data, scratch, recipe.prompt_columns)
+            records = Records(data, scratch, recipe.prompt_columns, but=parts)
         settings = recipe.config.model_dump(mode="json", include={"generate", "data"})
-        task = digest((model_fingerprint(str(recipe.start)), fingerprint(list_files(data)), settings))
+        task = digest((model_fingerprint(str(recipe.start)), fingerprint(records.sources), settings))
         if storage.exists(mark := storage.join(parts, "task.json")):
             if storage.read_json(mark) != task:
                 raise InputError(f"--output: {parts} holds answers by another model, data or keys; delete it first")

@@ -91,7 +91,7 @@ class Data(config.Data):
     completion_column: str = "completion"
     """The column that holds its completion."""
     chat: bool | None = None
-    """Whether a pair of strings goes through the chat template; by default only in sft, if there is a template."""
+    """Whether a pair of strings goes through the chat template; by default in sft and dpo, if there is one."""
     locales: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(listed)] = None
     """The locales of a speech corpus to use; by default all."""
     path_column: str = "neucodec_path"

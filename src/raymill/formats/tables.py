@@ -40,6 +40,11 @@ class Slice:
         """Other columns may be null. With `raw`, nested values are as Arrow holds them, not as they were written."""
         raise NotImplementedError
 
+    def whole_records(self, columns: Sequence[str]) -> Iterator[tuple[int, Record]]:
+        """A table names all of its columns in each record, and reads only those that it is asked for."""
+        first = next((record for _, record in self.records(columns) if isinstance(record, dict)), {})
+        return self.records([*first, *columns])
+
     def where(self, number: int) -> str:
         return f"{self.location}: record {number + 1}"
 

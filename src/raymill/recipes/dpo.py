@@ -25,6 +25,8 @@ class Lora(sft.Lora):
 
 
 class Model(sft.Model):
+    init_from: Location | None = None
+    """The run to start from, usually of sft, in place of `name`."""
     lora: Lora | None = None
     teacher: None = None
     """Not in this recipe."""

@@ -37,8 +37,10 @@ class TokenData:
         self._found: dict[str, discovery.Found] = {}
 
     def _find(self, key: str, location: str) -> tuple[splits.Files, splits.Files]:
+        # A JSON or CSV file beside others is known to be data by its answers.
+        data = self.data.model_copy(update={"completion_column": "chosen"}) if self._paired else self.data
         with self.indexer.naming_originals():
-            found = self._found[key] = discovery.find(self.indexer, key, location, self.data, self._preferred)
+            found = self._found[key] = discovery.find(self.indexer, key, location, data, self._preferred)
         if not (found.train or (found.val and key != "data.path")):
             genres = f" of data.genres ({', '.join(self.data.genres)})" if self.data.genres else ""
             raise InputError(
@@ -114,7 +116,8 @@ class TokenData:
             indexer, files, text.TextSettings(tokenizer, columns, today, length, context, indexer.version)
         )
         if shapes:
-            keys = [] if self._paired else columns.unread(first_record(files, columns.names))
+            first = first_record(files, [*columns.names, *preferences.COLUMNS * self._paired])
+            keys = preferences.unread(first, columns) if self._paired else columns.unread(first)
             unread = ", ".join(f"`{key}`" for key in keys)
             indexer.notices.append(f"records hold {'; '.join(shapes)}" + f"; not read: {unread:.200}" * bool(unread))
         if any(shapes.values()):

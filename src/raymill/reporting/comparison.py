@@ -38,13 +38,18 @@ def _figures(runs: Mapping[str, RunFolder]) -> Iterator[Figure]:
             yield figure(key, traces)
 
 
-def write(runs: Mapping[str, RunFolder], answers: Sequence[Mapping[str, str]]) -> str:
+def write(runs: Mapping[str, RunFolder], answers: Sequence[Mapping[str, str]], notes: Sequence[str]) -> str:
     results = {
         name: {key: value for key, value in run.read_summary().items() if key in _FACTS or key.startswith("val_")}
         for name, run in runs.items()
     }
-    keys = _side_by_side({name: flatten(read_values(run.config)) for name, run in runs.items()})
+    configs = {name: flatten(read_values(run.config)) for name, run in runs.items()}
+    if len({(each["recipe"], each.get("model.teacher"), each.get("train.beta")) for each in configs.values()}) > 1:
+        notes = ["These runs differ in recipe, teacher or beta, so their losses may measure different things.", *notes]
+    keys = _side_by_side(configs)
     differing = [row for row in keys if row[_LABEL] != "output" and len({repr(row[name]) for name in runs}) > 1]
-    tables = {"Results": _side_by_side(results), "Answers": answers, "Keys that differ": differing}
+    tables = {"Results": _side_by_side(results), "Keys that differ": differing, "Answers": answers}
     location = next(iter(runs.values())) / "comparison.html"
-    return write_page(location, title=" · ".join(runs), figures=list(_figures(runs)), tables=tables)
+    return write_page(
+        location, title=" · ".join(runs), figures=list(_figures(runs)), tables=tables, notes=notes, compares=True
+    )

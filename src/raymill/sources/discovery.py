@@ -24,6 +24,7 @@ type Kind = Literal["speech", "songs", "ids", "records", "chats", "stream"]
 
 # What Hugging Face's tools leave beside data.
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", songs.EVENT_LIST)
+NOTES = ("readme.md", "readme.txt", "license.txt", *_NOT_DATA)
 _ALWAYS_DATA = (*tables.LINES, ".parquet")  # and the only tables before version 3 of the index
 _READ = (*tables.SUFFIXES, *text_files.SUFFIXES)
 _EVENT = re.compile(r"(^| )(new_measure|(wait|tempo):\d+)( |$)")
@@ -79,11 +80,7 @@ def _stem(file: DataFile) -> str:
 
 def _unpacked(indexer: Indexer, files: list[DataFile]) -> list[DataFile]:
     """With archives opened, but none that may be the source of what lies beside it."""
-    readable = [
-        file
-        for file in with_suffix(files, _READ)
-        if not _named([file], "readme.md", "readme.txt", "license.txt", *_NOT_DATA)
-    ]
+    readable = [file for file in with_suffix(files, _READ) if not _named([file], *NOTES)]
     stems = set(map(_stem, readable))
     chosen = [
         file

@@ -1,5 +1,6 @@
 """Preferences as TRL, LLaMA-Factory and OpenAI hold them: a prompt with a chosen and a rejected answer."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,47 +18,86 @@ from raymill.formats import tables
 from raymill.sources import tokens
 from raymill.sources.chats import load_labeller
 from raymill.sources.encoding import load_encoder, too_long
-from raymill.sources.messages import Chat, listed
-from raymill.sources.shapes import CHAT_COLUMNS, Columns, Pair
+from raymill.sources.messages import Chat, chat_of, listed
+from raymill.sources.shapes import CHAT_COLUMNS, Columns, Pair, spelt_out
 from raymill.sources.text import TextSettings, TokenWriter, refuse_beyond, shapes_of, stored_tokens
 
 _SIDES, _OPENAI_SIDES = ("chosen", "rejected"), ("preferred_output", "non_preferred_output")
 COLUMNS = (*_SIDES, *_OPENAI_SIDES)
+_ID = re.compile(r"[\w./:-]*", re.ASCII)  # what is no prompt: a number, a tag, the name of a source
+
+
+def _has(record: dict[str, Any], names: Sequence[str]) -> bool:
+    return all(record.get(name) is not None for name in names)
 
 
 def is_preference(record: dict[str, Any]) -> bool:
-    return any(all(record.get(name) is not None for name in names) for names in (_SIDES, _OPENAI_SIDES))
+    return _has(record, _SIDES) or _has(record, _OPENAI_SIDES)
 
 
 def _in_full(side: Any) -> bool:
-    """Whether it is a whole chat, and not only its answer."""
-    return (isinstance(side, list) and len(side) > 1) or (isinstance(side, str) and side.startswith('[{"'))
+    """Whether it is a whole chat, and not only what follows the prompt."""
+    is_sharegpt = isinstance(side, str) and side.startswith('[{"from"')
+    messages = listed({"chosen": side}, "chosen") if is_sharegpt else spelt_out(side)
+    if not isinstance(messages, list) or len(messages) < 2:
+        return False
+    return bool(chat_of({}, [], messages[:1]).messages[0]["role"] != "assistant")
+
+
+def _prompt_column(record: dict[str, Any], columns: Columns) -> str | None:
+    given = [columns.prompt] if columns.renamed else ["prompt", "instruction", *CHAT_COLUMNS]
+    return next((name for name in given if record.get(name)), None)
+
+
+def _whole_texts(record: dict[str, Any], columns: Columns) -> list[Pair]:
+    """Their prompt is the words with which both begin, unless another key may hold it: answers too can begin alike."""
+    if columns.prompt in record:
+        raise InputError(f"`{columns.prompt}` is empty")
+    texts = [tables.text_field(record, side) for side in _SIDES]
+    others = (
+        str(value) for key, value in record.items() if value and key not in _SIDES and isinstance(value, str | list)
+    )
+    shared = re.match(
+        r"(?s).*\S(?=\s)", "".join(a for a, _ in takewhile(lambda two: two[0] == two[1], zip(*texts, strict=False)))
+    )
+    if columns.renamed or not shared or any(not _ID.fullmatch(text) and text not in shared[0] for text in others):
+        raise InputError(f"has no `{columns.prompt}`; {tables.keys_of(record)}. Name one as data.prompt_column")
+    return [Pair(shared[0], text[shared.end() :]) for text in texts]
 
 
 def _parsed(record: dict[str, Any], columns: Columns) -> list[Any]:
-    if record.get(_OPENAI_SIDES[0]) is not None:
+    if _has(record, _OPENAI_SIDES):
         sides = {ours: listed(record, theirs) for ours, theirs in zip(_SIDES, _OPENAI_SIDES, strict=True)}
         record = next((each for each in listed(record, "input") if isinstance(each, dict)), {}) | sides
     record = {key: value for key, value in record.items() if key != "label"}
-    given = [columns.prompt] if columns.renamed else ["prompt", "instruction", *CHAT_COLUMNS]
-    prompt = next((name for name in given if record.get(name)), None)
-    if prompt in (None, *CHAT_COLUMNS) and _in_full(record["chosen"]) and not columns.renamed:
+    prompt = _prompt_column(record, columns)
+    # Beside two whole chats, a string is only a copy of one of their questions.
+    if (prompt in (None, *CHAT_COLUMNS) or isinstance(spelt_out(record[prompt]), str)) and _in_full(record["chosen"]):
         return [Columns().parse(record | {"messages": record[side]}) for side in _SIDES]
-    if prompt:
-        chat = columns.chat or prompt in ("instruction", *CHAT_COLUMNS)
-        record |= {prompt: listed(record, prompt)} if prompt in CHAT_COLUMNS else {}
-        return [Columns(prompt=prompt, completion=side, chat=chat).parse(record) for side in _SIDES]
-    # Two whole texts. Their prompt is the words with which both begin.
-    texts = [tables.text_field(record, side) for side in _SIDES]
-    same = takewhile(lambda words: words[0] == words[1], zip(*(text.split(" ")[:-1] for text in texts), strict=False))
-    if columns.renamed or not (shared := " ".join(word for word, _ in same)):
-        raise InputError(f"has no `{columns.prompt}`; {tables.keys_of(record)}. Name one as data.prompt_column")
-    return [Pair(shared, text[len(shared) :]) for text in texts]
+    if not prompt:
+        return _whole_texts(record, columns)
+    chat = columns.chat or prompt in ("instruction", *CHAT_COLUMNS)
+    record |= {prompt: listed(record, prompt)} if prompt in CHAT_COLUMNS else {}
+    if (
+        isinstance(asked := spelt_out(record[prompt]), list)
+        and chat_of({}, [], asked).messages[-1]["role"] == "assistant"
+    ):
+        raise InputError(f"`{prompt}` ends with an assistant's turn, and should end where the two answers begin")
+    return [Columns(prompt=prompt, completion=side, chat=chat).parse(record) for side in _SIDES]
+
+
+def unread(record: dict[str, Any], columns: Columns) -> list[str]:
+    """As `Columns.unread`."""
+    prompt = "input" if _has(record, _OPENAI_SIDES) else _prompt_column(record, columns) or "prompt"
+    others = Columns(prompt=prompt, completion="chosen").unread(record | {"chosen": ""})
+    return [key for key in others if key not in COLUMNS]
 
 
 def answers(record: dict[str, Any], columns: Columns) -> Sequence[Pair | Chat]:
     """The chosen and the rejected one. Of chats, the assistant's turns count from where the two part."""
     if not is_preference(record):
+        for side in (side for side in _SIDES if record.get(side, "") is None):
+            raise InputError(f"`{side}` is null")
         raise InputError(f"has no `chosen` with `rejected`, nor OpenAI's `preferred_output`; {tables.keys_of(record)}")
     if isinstance((sides := _parsed(record, columns))[0], Pair):
         return sides
@@ -92,7 +132,7 @@ def _tokenize(piece: tables.Slice, settings: TextSettings, target: str) -> Part:
     shapes = {}
     with storage.open_output(target) as file:
         writer = TokenWriter(file)
-        for number, record in piece.records([*settings.columns.names, *COLUMNS]):
+        for number, record in piece.whole_records([*settings.columns.names, *COLUMNS]):
             try:
                 if isinstance(record, InputError):
                     raise record
@@ -137,7 +177,8 @@ def index_preferences(
     """As `text.index_text`."""
 
     def tasks() -> list[Any]:
-        pieces = (piece for file in files for piece in tables.slices(file.location, file.size, COLUMNS))
+        names = [*settings.columns.names, *COLUMNS]
+        pieces = (piece for file in files for piece in tables.slices(file.location, file.size, names))
         return [partial(_tokenize, piece, settings) for piece in pieces]
 
     index = indexer.scan(files, ("preferences", settings), tasks)

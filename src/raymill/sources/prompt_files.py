@@ -7,13 +7,14 @@ from typing import Any
 
 from raymill import storage
 from raymill.data import archives
-from raymill.data.files import DataFile, list_files, with_suffix
+from raymill.data.files import DataFile, list_files, nothing_at, with_suffix
 from raymill.data.index import Indexer
 from raymill.errors import InputError, blame
 from raymill.formats import tables
 from raymill.sources import preferences
+from raymill.sources.discovery import NOTES
 from raymill.sources.messages import Chat
-from raymill.sources.shapes import Columns, Pair
+from raymill.sources.shapes import Columns, Pair, first_record
 
 SUFFIXES = (".txt", *tables.SUFFIXES)
 
@@ -28,10 +29,14 @@ def prompt_of(record: dict[str, Any], columns: Columns) -> str | Chat:
     if preferences.is_preference(record):
         item = preferences.answers(record, columns)[0]
         item = replace(item, messages=item.messages[: item.learnt[0]]) if isinstance(item, Chat) else item
-    elif columns.shape(record, answered=False) or not Columns().shape(record, answered=False):
+    elif columns.shape(record, answered=False):
         item = columns.parse(record, answered=False)
-    else:  # the model was trained on columns of other names
+    elif Columns().shape(record, answered=False):  # the model was trained on columns of other names
         item = Columns(chat=columns.chat).parse(record, answered=False)
+    else:
+        raise InputError(
+            f"has no `{columns.prompt}` and no chat; {tables.keys_of(record)}. Name one as data.prompt_column"
+        )
     if not isinstance(item, Chat):
         return item.prompt if isinstance(item, Pair) else item
     while item.messages and item.messages[-1]["role"] == "assistant":
@@ -51,10 +56,10 @@ def _lines(location: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _whole(file: DataFile, columns: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for piece in tables.slices(file.location, file.size, columns):
-        # A table names all of its columns in each record, and reads only those that it is asked for.
-        first = next((record for _, record in piece.records(columns) if isinstance(record, dict)), {})
-        for number, record in piece.records([*first, *columns]):
+    # With all names known, a spreadsheet that has one twice is refused, and loses no column.
+    names = [*columns, *filter(None, first_record([file], columns))]
+    for piece in tables.slices(file.location, file.size, names):
+        for number, record in piece.whole_records(columns):
             if isinstance(record, InputError):
                 raise InputError(f"{tables.number_lines([piece.where(number)])[0]}: {record}")
             yield piece.where(number), record
@@ -63,11 +68,17 @@ def _whole(file: DataFile, columns: Sequence[str]) -> Iterator[tuple[str, dict[s
 class Records:
     """Each whole record at a location, after its `Slice.where`. Archives are unpacked into `scratch`."""
 
-    def __init__(self, location: str, scratch: str, columns: Sequence[str]) -> None:
-        self._indexer, self._columns, files = Indexer(scratch), columns, list_files(location)
-        packed = with_suffix(files, archives.SUFFIXES)
+    def __init__(self, location: str, scratch: str, columns: Sequence[str], but: str | None = None) -> None:
+        """No file in the folder `but` is read."""
+        self._indexer, self._columns = Indexer(scratch), columns
+        found = [file for file in list_files(location) if not (but and file.location.startswith(f"{but}/"))]
+        self.sources = with_suffix(found, (*SUFFIXES, *archives.SUFFIXES))
+        if not self.sources:
+            raise nothing_at(location, SUFFIXES)
+        packed = with_suffix(found, archives.SUFFIXES)
         with self._indexer.naming_originals():
-            files = [*with_suffix(files, SUFFIXES), *archives.unpacked(self._indexer, packed, SUFFIXES)]
+            files = [*with_suffix(found, SUFFIXES), *archives.unpacked(self._indexer, packed, SUFFIXES)]
+        files = [file for file in files if len(files) == 1 or storage.name(file.name).lower() not in NOTES]
         self._files = sorted(files, key=lambda file: file.name)
         if not next(iter(self), None):
             raise InputError(f"{location} holds no prompts; they are read from {', '.join(SUFFIXES)} files")

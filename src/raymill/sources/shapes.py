@@ -144,7 +144,7 @@ def _side(record: dict[str, Any], column: str) -> str | list[Any]:
     return [value] if isinstance(value, dict) else value if isinstance(value, list) else text_or_number(record, column)
 
 
-def _spelt_out(side: str | list[Any]) -> str | list[Any]:
+def spelt_out(side: str | list[Any]) -> str | list[Any]:
     """The messages of which it is the JSON text, as in a spreadsheet. Else as it is."""
     if isinstance(side, str) and side.startswith("[") and '"role"' in side:
         with suppress(ValueError, RecursionError):
@@ -155,8 +155,8 @@ def _spelt_out(side: str | list[Any]) -> str | list[Any]:
 
 def _exchange(prompt: str | list[Any], completion: str | list[Any]) -> tuple[list[Any], list[Any]]:
     """A pair as messages: those that are only context, and the rest."""
-    if isinstance(prompt := _spelt_out(prompt), list):
-        completion = _spelt_out(completion)
+    if isinstance(prompt := spelt_out(prompt), list):
+        completion = spelt_out(completion)
     asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
     if isinstance(completion, str):
         return asked, [{"role": "assistant", "content": completion}]

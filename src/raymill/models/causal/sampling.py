@@ -80,7 +80,10 @@ class Prompt:
     def __str__(self) -> str:
         turns = self.given.messages if isinstance(self.given, Chat) else []
         if len(turns) > 1:
-            return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+            # A long system prompt would bury each question.
+            earlier = (f"{turn['content']:.160}{'…' * (len(turn['content']) > 160)}" for turn in turns[:-1])
+            texts = [*earlier, turns[-1]["content"]]
+            return "\n".join(f"{turn['role']}: {text}" for turn, text in zip(turns, texts, strict=True))
         return turns[0]["content"] if turns else str(self.given)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from raymill import storage
 from raymill.data.fingerprints import model_fingerprint, pinned_model
 from raymill.errors import InputError, blame
 from raymill.models.causal import weights
@@ -17,6 +18,8 @@ KEY = "model.teacher"
 
 def pin(name: str, student: ModelSpec, longest: int) -> dict[str, Any]:
     """What tells this teacher from any other, once it is known to suit the student and the longest example."""
+    if is_location(name) and storage.exists(storage.join(name, "summary.json")):
+        raise InputError(f"{KEY}: {name} is a run; name its model/ or export/ folder")
     spec = ModelSpec.open(KEY, name, {})
     if (Path(readable(name)) / ADAPTER).exists():
         raise InputError(f"{KEY}: {name} is an adapter; name the folder that `raymill export` makes of it")
