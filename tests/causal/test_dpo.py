@@ -209,6 +209,12 @@ def test_a_short_run_and_compiled_blocks_give_the_same_steps(values, tmp_path, m
     assert_same_curve(tmp_path / "run", tmp_path / "plain")
 
 
+def test_the_comparison_with_sft_has_held_out_prompts_and_no_unused_model_name(values):
+    page = Path(raymill.report([values["output"], values["model"]["init_from"]], ["generate.length=2"])).read_text()
+    assert "losses may measure different things" in page and ">Say " in page and "run, before training" not in page
+    assert '>model.name</td><td dir="auto"></td>' in page
+
+
 def test_check_shows_a_pair(values, tmp_path, capsys):
     code, out, _ = run_command(capsys, "check", write_config(tmp_path / "c.yaml", values))
     assert (

@@ -44,6 +44,9 @@ def write(runs: Mapping[str, RunFolder], answers: Sequence[Mapping[str, str]], n
         for name, run in runs.items()
     }
     configs = {name: flatten(read_values(run.config)) for name, run in runs.items()}
+    for each in configs.values():
+        if each.get("model.init_from"):  # the name is only a default then, and no model of this run
+            each.pop("model.name", None)
     if len({(each["recipe"], each.get("model.teacher"), each.get("train.beta")) for each in configs.values()}) > 1:
         notes = ["These runs differ in recipe, teacher or beta, so their losses may measure different things.", *notes]
     keys = _side_by_side(configs)
