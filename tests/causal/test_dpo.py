@@ -146,6 +146,16 @@ def test_a_run_starts_at_its_reference_and_learns_the_preference(values):
     assert raymill.evaluate(run) == pytest.approx({k: v for k, v in summary.items() if k.startswith("val_")}, rel=1e-4)
 
 
+def test_small_updates_to_a_16_bit_base_reach_the_saved_model(tmp_path):
+    base = tiny.pretrained(tmp_path / "base")
+    transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
+    data = tiny.write_lines(tmp_path / "pairs.jsonl", PAIRS)
+    raymill.train(config(data, base, tmp_path / "run", "recipe=dpo"))
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    before, after = (load(folder).model.norm.weight for folder in (base, tmp_path / "run/model"))
+    assert (before != after).all()
+
+
 @pytest.mark.parametrize("cached", [True, False])
 def test_a_resumed_run_has_the_first_models_reference(cached, values, tmp_path, monkeypatch):
     keys = [f"output={tmp_path}", "train.checkpoint_every=3"]

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, override
+from typing import Annotated, Any, ClassVar, Literal, override
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from raymill.config import causal
 from raymill.config.schema import VARIES, Location
 from raymill.data import prefixes
 from raymill.data.examples import Arrays
@@ -40,6 +41,11 @@ class Train(sft.Train):
     """How strongly the model is held to its reference, which is the model that it starts from."""
 
 
+class Export(causal.Export):
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
+    """The type of whole weights in `model/` and in an export. 16 bits round away much of DPO's small updates."""
+
+
 class Config(sft.Config):
     not_in_starter: ClassVar = [*sft.Config.not_in_starter, "data.max_length", "data.text_column", "model.teacher"]
     not_in_starter += ["data.completion_column"]
@@ -48,6 +54,7 @@ class Config(sft.Config):
     output: Location = Field(default="runs/dpo", validate_default=True)
     model: Model = Model()
     train: Train = Train()
+    export: Export = Export()
 
 
 class Dpo(CausalRecipe[Config]):
