@@ -75,6 +75,7 @@ class Records:
         self.sources = with_suffix(found, (*SUFFIXES, *archives.SUFFIXES))
         if not self.sources:
             raise nothing_at(location, SUFFIXES)
+        self.left_out = sorted(file.name for file in set(found) - set(self.sources))
         packed = with_suffix(found, archives.SUFFIXES)
         with self._indexer.naming_originals():
             files = [*with_suffix(found, SUFFIXES), *archives.unpacked(self._indexer, packed, SUFFIXES)]
