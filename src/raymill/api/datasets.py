@@ -1,0 +1,50 @@
+"""The `datasets` argument: Ray Datasets in place of `data.path` and `data.val_path`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raymill import storage
+from raymill.config import Config
+from raymill.config.loading import set_key, validate
+from raymill.config.schema import Location, Section
+from raymill.errors import InputError
+from raymill.run.folder import RunFolder
+
+_KEYS = {"train": "path", "val": "val_path"}
+
+
+class _Output(Section):
+    output: Location
+
+
+@dataclass(frozen=True)
+class Datasets:
+    given: Mapping[str, Any]
+    named: str | None = None  # the config's own `data.path`
+
+    @classmethod
+    def into(cls, values: dict[str, Any], given: Mapping[str, Any] | None) -> "Datasets":
+        """Points a config's values at the shards: those of the Datasets given, or else those that its run has."""
+        given = {} if given is None else given
+        if not isinstance(given, Mapping) or given.keys() - _KEYS.keys():
+            raise InputError('datasets: should be {"train": dataset}, {"val": dataset} or both in one')
+        data = dict(values["data"]) if isinstance(values.get("data"), dict) else {}
+        if "output" in values and (given or "path" not in data):
+            folder = RunFolder(validate(_Output, {"output": values["output"]}).output).datasets
+            for name, key in _KEYS.items():
+                if name in given or (key not in data and storage.exists(storage.join(folder, f"{name}.json"))):
+                    set_key(values, f"data.{key}", storage.join(folder, name))
+        return cls(given, storage.resolve(data["path"]) if isinstance(data.get("path"), str) and given else None)
+
+    def store(self, config: Config, in_use: bool, say: Callable[[str], None]) -> None:
+        """For the process that holds the output folder. `in_use` says that something was trained on its shards."""
+        if not self.given:
+            return
+        from raymill.cluster import session, shards
+
+        with session.connect():
+            for name, dataset in self.given.items():
+                folder = storage.join(RunFolder(config.output).datasets, name)
+                if notice := shards.store(dataset, name, config, folder, in_use, self.named):
+                    say(notice)
