@@ -9,7 +9,8 @@ from raymill.errors import InputError, RaymillError
 if TYPE_CHECKING:
     from raymill.api.models import evaluate, export, generate
     from raymill.api.sweeps import sweep
-    from raymill.api.training import train
+    from raymill.api.training import torch_trainer, train
+    from raymill.api.trials import trainable
     from raymill.cluster.datasets import read_npz, read_tfrecords, read_zips
     from raymill.engine.run_state import Run
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "Run": "engine.run_state",
     "train": "api.training",
+    "torch_trainer": "api.training",
+    "trainable": "api.trials",
     "sweep": "api.sweeps",
     "evaluate": "api.models",
     "generate": "api.models",
@@ -38,7 +41,9 @@ __all__ = [
     "read_tfrecords",
     "read_zips",
     "sweep",
+    "torch_trainer",
     "train",
+    "trainable",
 ]
 
 

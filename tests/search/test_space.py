@@ -7,10 +7,10 @@ import regression
 from hypothesis import given
 from hypothesis import strategies as st
 from ray.tune.schedulers.async_hyperband import _Bracket
+from raymill.callbacks.pruning import Rungs
 
 import raymill
 from raymill.api.sweep_requests import read_sweep
-from raymill.callbacks.pruning import Rungs
 from raymill.config.sweep import Sweep
 from raymill.sweeps.folder import Trial
 from raymill.sweeps.space import Space

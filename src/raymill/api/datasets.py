@@ -1,12 +1,13 @@
 """The `datasets` argument: Ray Datasets in place of `data.path` and `data.val_path`."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from raymill import storage
 from raymill.config import Config
-from raymill.config.loading import set_key, validate
+from raymill.config.loading import flatten, set_key, validate
 from raymill.config.schema import Location, Section
 from raymill.errors import InputError
 from raymill.run.folder import RunFolder
@@ -25,17 +26,16 @@ class Datasets:
 
     @classmethod
     def into(cls, values: dict[str, Any], given: Mapping[str, Any] | None) -> "Datasets":
-        """Points a config's values at the shards: those of the Datasets given, or else those that its run has."""
-        given = {} if given is None else given
+        """Points a config's values at the shards that the Datasets will have."""
+        if given is None:
+            return cls({})
         if not isinstance(given, Mapping) or given.keys() - _KEYS.keys():
             raise InputError('datasets: should be {"train": dataset}, {"val": dataset} or both in one')
-        data = dict(values["data"]) if isinstance(values.get("data"), dict) else {}
-        if "output" in values and (given or "path" not in data):
-            folder = RunFolder(validate(_Output, {"output": values["output"]}).output).datasets
-            for name, key in _KEYS.items():
-                if name in given or (key not in data and storage.exists(storage.join(folder, f"{name}.json"))):
-                    set_key(values, f"data.{key}", storage.join(folder, name))
-        return cls(given, storage.resolve(data["path"]) if isinstance(data.get("path"), str) and given else None)
+        named = flatten(values).get("data.path")
+        folder = RunFolder(validate(_Output, {key: values[key] for key in values.keys() & {"output"}}).output).shards
+        for name in given:
+            set_key(values, f"data.{_KEYS[name]}", storage.join(folder, name))
+        return cls(given, storage.resolve(named) if isinstance(named, str | os.PathLike) else None)
 
     def store(self, config: Config, in_use: bool, say: Callable[[str], None]) -> None:
         """For the process that holds the output folder. `in_use` says that something was trained on its shards."""
@@ -45,6 +45,6 @@ class Datasets:
 
         with session.connect():
             for name, dataset in self.given.items():
-                folder = storage.join(RunFolder(config.output).datasets, name)
+                folder = storage.join(RunFolder(config.output).shards, name)
                 if notice := shards.store(dataset, name, config, folder, in_use, self.named):
                     say(notice)

@@ -61,6 +61,8 @@ def locate(location: str) -> tuple[RunFolder | None, Checkpoint | str]:
         if not folders.is_whole(run.model):
             raise InputError(f"{location} has no best trial yet")
         return run, run.model
+    if run and storage.exists(run / folders.MANIFEST):  # Ray's last checkpoint of a run is its model
+        return run, location
     if run:
         if run.read_summary().get("status") in run_folder.FINISHED:
             return run, run.model if folders.is_whole(run.model) else final_checkpoint(run)

@@ -2,15 +2,16 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from raymill import storage
+from raymill.api.datasets import Datasets
 from raymill.api.loading import load_recipe
 from raymill.config.loading import ConfigSource, flatten, read_values, set_key, validate
-from raymill.config.sweep import Sweep, WithSweep
+from raymill.config.sweep import WithSweep
 from raymill.engine.recipe import Recipe
 from raymill.errors import InputError, blame
 from raymill.run.folder import RunFolder, changes_nothing
@@ -21,21 +22,37 @@ _ATTEMPTS = 12
 _MAY_CHANGE = {"trials", "time_budget", "gpus", "concurrency"}
 
 
-@dataclass(frozen=True)
-class Request:
-    base: dict[str, Any]  # the keys as typed, so that defaults which depend on swept keys still follow them
-    recipe: Recipe[Any, Any]
-    sweep: Sweep
+class Template:
+    """A config from which trials are made, in any process."""
+
+    def __init__(self, values: dict[str, Any], datasets: Mapping[str, Any] | None) -> None:
+        self.datasets = Datasets.into(values, datasets)
+        self.recipe = load_recipe(values)
+        # The keys as typed, so that defaults which depend on swept keys still follow them, but with paths resolved.
+        self._values, resolved = values, flatten(self.recipe.config.model_dump(mode="json"))
+        for key, typed in flatten(values).items():
+            if isinstance(typed, str | os.PathLike) and resolved.get(key, typed) != typed:
+                set_key(values, key, resolved[key])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"datasets": None}  # trials read their shards
 
     def at(self, point: Point, output: str | None = None) -> Recipe[Any, Any]:
-        values, config = copy.deepcopy(self.base), self.recipe.config
+        values, config = copy.deepcopy(self._values), self.recipe.config
         shared = {"output": output or config.output, "data.cache": config.data.cache or RunFolder(config.output).cache}
         for key, value in (point | shared).items():
             set_key(values, key, copy.deepcopy(value))
         return load_recipe(values)
 
 
-def _read(source: ConfigSource, overrides: Sequence[str]) -> Request:
+class Request(Template):
+    def __init__(self, values: dict[str, Any], datasets: Mapping[str, Any] | None) -> None:
+        section = {"sweep": values.pop("sweep")} if "sweep" in values else {}
+        super().__init__(values, datasets)
+        self.sweep = validate(WithSweep, section).sweep
+
+
+def _read(source: ConfigSource, overrides: Sequence[str]) -> dict[str, Any]:
     spans = [override for override in overrides if override.startswith("sweep.space.")]
     values = read_values(source, [override for override in overrides if override not in spans])
     for override in spans:  # the rest of such a key is one name, dots and all
@@ -43,8 +60,7 @@ def _read(source: ConfigSource, overrides: Sequence[str]) -> Request:
         set_key(values, "sweep.space.", None)  # makes the sections, or says what is in their way
         space = values["sweep"]["space"] | {name: read_values({}, [f"range={text}"])["range"]}
         values["sweep"]["space"] = {key: span for key, span in space.items() if span is not None}
-    section = {"sweep": values.pop("sweep")} if "sweep" in values else {}
-    return Request(values, load_recipe(values), validate(WithSweep, section).sweep)
+    return values
 
 
 def _mode(request: Request) -> str:
@@ -101,13 +117,20 @@ def check_same_sweep(request: Request, root: RunFolder) -> None:
         raise InputError(f"{root.location} holds a sweep whose trials were scored under other `generate` keys")
     # Until a trial is judged at a rung, the metric has decided nothing.
     free = _MAY_CHANGE if storage.exists(root / "rungs") else {*_MAY_CHANGE, "metric", "mode"}
+    free = free - {"trials"} if before.scheduler == "pbt" else free  # a population has its size
     for name, value in request.sweep:
         if name not in free and repr(value) != repr(getattr(before, name)):  # the order of the space counts
             raise InputError(f"{root.location} holds a sweep with another sweep.{name}; choose another `output`")
 
 
-def read_sweep(source: ConfigSource, overrides: Sequence[str]) -> tuple[Request, Space]:
-    request = _read(source, overrides)
+def read_sweep(
+    source: ConfigSource, overrides: Sequence[str], datasets: Mapping[str, Any] | None = None
+) -> tuple[Request, Space]:
+    request = Request(_read(source, overrides), datasets)
+    if request.sweep.scheduler == "pbt" and (
+        request.recipe.config.train.changes or "train.changes" in request.sweep.space
+    ):
+        raise InputError("train.changes: sweep.scheduler: pbt makes its own; remove them")
     space = Space(request.sweep, request.recipe.config.seed, _mode(request))
     _check_space(request, space)
     if request.sweep.gpus < 1 < request.recipe.config.scale.workers:

@@ -1,12 +1,11 @@
 """`raymill sweep`: check the space, hand the trials to Ray Tune, and keep the best."""
 
 import copy
-import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from raymill import storage
 from raymill.api.loading import with_start
@@ -14,7 +13,7 @@ from raymill.api.signals import stop_requests
 from raymill.api.sweep_requests import Request, check_same_sweep, first_that_works, read_sweep
 from raymill.api.training import describe, index, mapper_for, recording_failure
 from raymill.callbacks import defaults, trackers
-from raymill.callbacks.pruning import Rungs, missing_metric
+from raymill.callbacks.tune import AtRungs, missing_metric
 from raymill.config.loading import ConfigSource, to_yaml
 from raymill.data.fingerprints import Mapper
 from raymill.data.index import version_of
@@ -25,10 +24,8 @@ from raymill.run import lock
 from raymill.run.folder import FINISHED, RunFolder
 from raymill.sweeps.board import Board
 from raymill.sweeps.folder import SweepFolder, Trial
+from raymill.sweeps.population import Generations
 from raymill.sweeps.space import Point, Space
-
-if TYPE_CHECKING:
-    from raymill.api.trials import TrialContext
 
 
 class _Driver:
@@ -36,13 +33,22 @@ class _Driver:
 
     def __init__(self, request: Request, space: Space, folder: SweepFolder, board: Board, mapper: Mapper) -> None:
         self._request, self._space, self._folder, self._board, self._mapper = request, space, folder, board, mapper
+        self.sweep, self.mode, self.rungs, self.hear = request.sweep, folder.mode, folder, board.progress
         self._version = version_of(folder.root.read_summary().get("first_fingerprint"))
         self._fingerprints: dict[str, str] = {}
-        # Failed trials run again, as the user may have removed the cause.
-        self._unfinished = [trial for trial in folder.trials if not trial.ended or trial.status == "failed"]
+        self._generations = Generations(folder, self.sweep) if self.sweep.scheduler == "pbt" else None
+        # Failed trials run again, as the user may have removed the cause. All of a population meet at each rung.
+        self._unfinished = [t for t in folder.trials if self._rung or not t.ended or t.status == "failed"]
         self._said: set[str] = set()
-        self.context: TrialContext | None = None
-        self.fatal: InputError | None = None  # an error that every trial would meet
+        self.fatal: RaymillError | None = None  # an error that every trial would meet
+
+    @property
+    def generation(self) -> int:
+        return self._generations.current if self._generations else 1
+
+    @property
+    def _rung(self) -> float | None:
+        return self._generations.rung if self._generations else None
 
     @property
     def has_work(self) -> bool:
@@ -74,42 +80,63 @@ class _Driver:
         point = self._space.point(self._folder.trials) if self.has_work else None
         return None if point is None else self._folder.add(point)
 
-    def next(self) -> tuple[int, Callable[[Any], None]] | None:
-        from raymill.api.trials import run_trial
-
-        assert self.context
-        sweep, folder = self._request.sweep, self._folder
+    def next(self) -> int | None:
         while trial := self._take():
             try:
-                recipe = self._request.at(trial.point, trial.folder.location)
-                fingerprint = self.index(trial.point)
+                self._request.at(trial.point, trial.folder.location)
+                self.index(trial.point)
             except InputError as error:
+                if self._generations:  # a population cannot go on without it
+                    self.fatal = InputError(f"trial {trial.number}: {error}")
                 trial.folder.write_summary({"status": "failed", "error": str(error), "bad_input": True})
-                self.ended(trial.number, False)
+                self.ended(trial.number)
                 continue
-            trial.summary = trial.folder.write_summary({"status": "waiting"})
-            name = storage.name(trial.folder.location)
-            rungs = Rungs(folder.root / "rungs", name, tuple(sweep.rungs), sweep.keep, sweep.metric, folder.mode)
-            return trial.number, partial(run_trial, trial.number, recipe, fingerprint, rungs, self.context)
+            if not trial.ended or trial.status == "failed":
+                trial.summary = trial.folder.write_summary({"status": "waiting"})
+            return trial.number
         return None
 
-    def ended(self, number: int, crashed: bool) -> None:
-        trial, best = self._folder.trials[number - 1], self._folder.best
-        trial.summary = trial.folder.read_summary()
-        if crashed and not trial.ended:
+    def config_of(self, number: int) -> dict[str, Any]:
+        from raymill.api.trials import SweepTrial
+
+        trial, sweep = self._folder.trials[number - 1], self.sweep
+        shares = tuple(filter(None, [self._rung]) if self._generations else sweep.rungs)
+        rungs = AtRungs(shares, sweep.metric, pauses=bool(self._rung))
+        work = SweepTrial(self._request.at(trial.point, trial.folder.location), self.index(trial.point), rungs)
+        return {"number": number, "trial": work} | {key: trial.point[key] for key in sweep.mutable}
+
+    def evolve(self, values: dict[int, float | None], copies: dict[int, tuple[int, dict[str, Any]]]) -> None:
+        assert self._generations
+        for trial in self._folder.trials:
+            self._read(trial)
+        if self.fatal:
+            return
+        self._generations.end(values, copies)
+        self._folder.write_table()
+        self._board.evolved(self.generation - 1, values, {number: parent for number, (parent, _) in copies.items()})
+
+    def died(self, number: int) -> None:
+        trial = self._folder.trials[number - 1]
+        if not self._read(trial).ended:
             error = "its process died; if it ran out of memory, lower sweep.concurrency or train.micro_batch_size"
-            trial.summary = trial.folder.write_summary({"status": "failed", "error": error})
+            trial.folder.write_summary({"status": "failed", "error": error})
+
+    def _read(self, trial: Trial) -> Trial:
+        trial.summary = trial.folder.read_summary()
         if trial.summary.get("error", "").startswith("sweep.metric"):
             self.fatal = InputError(trial.summary["error"])
         elif trial.complete and trial.metric not in trial.summary:
             self.fatal = missing_metric(trial.metric, trial.summary)
-        for other in (trial, best):
+        return trial
+
+    def ended(self, number: int) -> None:
+        best, trial = self._folder.best, self._read(self._folder.trials[number - 1])
+        if self._rung and trial.ended:  # Tune has given it up, and the others would wait for it for ever
+            self.fatal = self.fatal or RaymillError(f"trial {number}: {trial.summary.get('error')}")
+        for other in () if self._rung else (trial, best):
             self._folder.drop_checkpoints(other)
         self._folder.write_table()
         self._board.ended(trial)
-
-    def hear(self, message: Any) -> None:
-        self._board.progress(*message)
 
 
 def _conclude(
@@ -150,28 +177,34 @@ def _run(
     """Whether the user stopped the sweep, and whether its time ran out."""
     if not driver.has_work:
         return False, False
-    from raymill.api.trials import TrialContext
+    from raymill.api.trials import Context, run_trial
     from raymill.cluster import resources, session, tuning
 
     settings, scale = request.sweep, request.recipe.config.scale
     with session.connect(scale.workers) as ray, stop_requests() as asked:
         deadline = time.monotonic() + (settings.time_budget or float("inf"))
         placement, concurrency = resources.share(scale, ray, settings.gpus, min(settings.concurrency or trials, trials))
-        driver.context = TrialContext(ray, placement, os.getcwd(), callbacks)
+        runner = partial(run_trial, Context(ray, callbacks, placement))
         board.say(f"{trials:,} trials, {concurrency} at a time, each on {scale.workers} × {placement}")
 
         def stopping() -> bool:
             return asked.is_set() or time.monotonic() > deadline or driver.fatal is not None
 
-        tuning.run_trials(driver, ray, placement, scale, concurrency, stopping)
+        tuning.run_trials(driver, runner, request.recipe.config, ray, placement, concurrency, stopping)
         if driver.fatal:
             raise driver.fatal
         return asked.is_set(), time.monotonic() > deadline
 
 
-def sweep(config: ConfigSource, overrides: Sequence[str] = (), *, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+def sweep(
+    config: ConfigSource,
+    overrides: Sequence[str] = (),
+    *,
+    datasets: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> dict[str, Any]:
     """Runs, or resumes, the sweep that a config file or mapping describes. Returns its summary."""
-    request, space = read_sweep(config, overrides)
+    request, space = read_sweep(config, overrides, datasets)
     base, root = request.recipe.config, RunFolder(request.recipe.config.output)
     trackers.check_installed(base)
     defaults.of_user(base, callbacks)
@@ -183,6 +216,7 @@ def sweep(config: ConfigSource, overrides: Sequence[str] = (), *, callbacks: Seq
         stack.enter_context(lock.own(root.location))
         folder, earlier = _open(request, space.mode), root.read_summary()
         board = stack.enter_context(closing(Board(folder, space.trials)))
+        request.datasets.store(base, bool(folder.trials), board.say)
         driver = _Driver(request, space, folder, board, mapper)
         fingerprint = first_that_works(partial(driver.index, point) for point in space.draws(0))
         root.check_same_data(earlier.get("first_fingerprint", fingerprint), fingerprint)

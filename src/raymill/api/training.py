@@ -1,23 +1,24 @@
 """`raymill train`: decide whether the run may go on, index its data, and hand it to an engine."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from raymill import folders, storage
+from raymill.api.datasets import Datasets
 from raymill.api.loading import final_checkpoint, load_recipe, save_checkpoint, with_start
 from raymill.api.signals import stop_requests
 from raymill.callbacks import defaults, trackers
 from raymill.callbacks.progress_bar import ProgressBar
 from raymill.cluster import on_cluster, uses_ray
 from raymill.config import Config
-from raymill.config.loading import ConfigSource
+from raymill.config.loading import ConfigSource, read_values
 from raymill.data import splits
 from raymill.data.fingerprints import Mapper, digest
 from raymill.data.index import VERSION, Indexer, map_in_processes, version_of
-from raymill.engine import hardware, loop, optimizer
+from raymill.engine import changes, hardware, optimizer
 from raymill.engine.callback import Callback, Report, broadcast
 from raymill.engine.distributed import World
 from raymill.engine.job import Host, Job
@@ -86,7 +87,10 @@ def _earlier_fingerprint(
 ) -> str | None:
     """Of the run in the folder, which must have this config. None if it has no result and no checkpoint to lose."""
     if state:
-        folder.check_same_config(state["config"], config)
+        step, train = state["progress"]["step"], state["config"]["train"]
+        past = [change for change in train.get("changes", ()) if change["step"] < step]
+        to_come = config.train.model_dump(mode="json")["changes"][len(config.train.changes_before(step)) :]
+        folder.check_same_config(state["config"] | {"train": train | {"changes": past + to_come}}, config)
         return state["fingerprint"]
     if summary.get("status") in FINISHED:
         folder.check_same_config(load_recipe(folder.config).config.model_dump(mode="json"), config)
@@ -192,42 +196,90 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
         raise
 
 
+def _load(
+    config: ConfigSource, overrides: Sequence[str], datasets: Mapping[str, Any] | None
+) -> tuple[Recipe[Any, Any], Datasets]:
+    values = read_values(config, overrides)
+    given = Datasets.into(values, datasets)
+    return load_recipe(values), given
+
+
+def _train(
+    recipe: Recipe[Any, Any],
+    datasets: Datasets,
+    callbacks: Sequence[Callback],
+    rewind: int | None = None,
+    run_config: Any = None,
+) -> Any:
+    """The summary, or with Ray Train's `run_config` its `Result`."""
+    config, folder = recipe.config, RunFolder(recipe.config.output)
+    folder.check_free_or_run()
+    trackers.check_installed(config)
+    callbacks, on_ray = defaults.of_user(config, callbacks), uses_ray(config.scale) or bool(run_config)
+    in_workers = defaults.around(defaults.for_workers(callbacks, copied=on_ray))
+    with ExitStack() as stack:
+        display, mapper = stack.enter_context(closing(ProgressBar())), mapper_for(config, stack)
+        owner = stack.enter_context(lock.own(folder.location))
+        in_use = bool(folder.newest_state()) or folder.read_summary().get("status") in FINISHED
+        datasets.store(config, in_use, display.say)
+        job = prepare_run(recipe, owner, display.say, mapper, rewind)
+        if not isinstance(job, Job):
+            return _finished_result(folder, run_config) if run_config else job
+        with recording_failure(folder), trackers.Trackers(job.config, display.say) as tracking:
+            job, report = replace(job, callbacks=in_workers), partial(broadcast, [display, tracking, *callbacks])
+            outcome = _run_on_ray(job, report, run_config) if on_ray else _run_here(job, report)
+        write_report(folder)
+        return outcome
+
+
+def _run_here(job: Job, report: Callable[[Report], None]) -> dict[str, Any] | None:
+    with stop_requests() as stopping:
+        return changes.train(job, Host(World(hardware.local_device(job.config.scale.device)), report, stopping.is_set))
+
+
+def _run_on_ray(job: Job, report: Callable[[Report], None], run_config: Any) -> Any:
+    from raymill.cluster import resources, session, training
+
+    scale = job.config.scale
+    with session.connect(scale.workers) as ray, stop_requests() as stopping:
+        driver = training.Driver(job, ray, resources.place(scale, ray), report, stopping.is_set, run_config=run_config)
+        summary = driver.train()
+        return driver.result if run_config else summary
+
+
+def _finished_result(folder: RunFolder, run_config: Any) -> Any:
+    from raymill.cluster import reports, session, training
+
+    with session.connect():
+        return training.in_thread(partial(reports.finished_result, folder, run_config)).result()
+
+
 def train(
     config: ConfigSource,
     overrides: Sequence[str] = (),
     *,
+    datasets: Mapping[str, Any] | None = None,
     from_checkpoint: int | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     """Trains, or resumes, the run that a config file or mapping describes. Returns its summary.
 
-    `overrides` are `key=value` strings. `from_checkpoint` is the step of a checkpoint to go back to.
+    `overrides` are `key=value` strings. `datasets` has Ray Datasets under `train` and `val`, in place of `data.path`
+    and `data.val_path`. `from_checkpoint` is the step of a checkpoint to go back to.
     """
-    recipe = load_recipe(config, overrides)
-    folder = RunFolder(recipe.config.output)
-    folder.check_free_or_run()
-    trackers.check_installed(recipe.config)
-    callbacks = defaults.of_user(recipe.config, callbacks)
-    in_workers = defaults.around(defaults.for_workers(callbacks, copied=uses_ray(recipe.config.scale)))
-    with ExitStack() as stack:
-        display, mapper = stack.enter_context(closing(ProgressBar())), mapper_for(recipe.config, stack)
-        owner = stack.enter_context(lock.own(folder.location))
-        job = prepare_run(recipe, owner, display.say, mapper, from_checkpoint)
-        if not isinstance(job, Job):
-            return job
-        with recording_failure(folder), trackers.Trackers(job.config, display.say) as tracking:
-            report = partial(broadcast, [display, tracking, *callbacks])
-            summary = _run(replace(job, callbacks=in_workers), report)
-        write_report(folder)
-        return summary
+    return _train(*_load(config, overrides, datasets), callbacks, from_checkpoint)
 
 
-def _run(job: Job, report: Callable[[Report], None]) -> dict[str, Any]:
-    scale = job.config.scale
-    if not uses_ray(scale):
-        with stop_requests() as stopping:
-            return loop.train(job, Host(World(hardware.local_device(scale.device)), report, stopping.is_set)) or {}
-    from raymill.cluster import resources, session, training
+def torch_trainer(
+    config: ConfigSource,
+    overrides: Sequence[str] = (),
+    datasets: Mapping[str, Any] | None = None,
+    run_config: Any = None,
+    *,
+    callbacks: Sequence[Callback] = (),
+) -> Any:
+    """The same run as a `TorchTrainer` with Ray Train's `run_config`. Its `fit()` gives Ray's `Result`."""
+    from raymill.cluster.reports import Trainer
 
-    with session.connect(scale.workers) as ray, stop_requests() as stopping:
-        return training.train(job, ray, resources.place(scale, ray), report, stopping.is_set)
+    recipe, given = _load(config, overrides, datasets)
+    return Trainer(partial(_train, recipe, given, callbacks, None), recipe.config, run_config)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import cast
 
 from raymill.engine.callback import Callback, Order
 from raymill.engine.run_state import Run
-from raymill.errors import InputError
+from raymill.errors import InputError, Interrupted
 
 _EXAMPLES = 512
 
@@ -14,9 +15,9 @@ def _decision(run: Run, result: dict[str, float]) -> Order:
     run.publish()
     while (order := run.world.gather(run.is_main and run.host.ask(result))[0]) == "save":
         run.save_and_wait()
-    if order == "leave":
-        raise run.leave(None)
-    return order
+    if order == "leave":  # without writing anything, as Tune may have started this trial elsewhere
+        raise Interrupted(f"stopped by its scheduler at step {run.step}")
+    return cast("Order", order)
 
 
 class AtEvaluations(Callback):
@@ -31,7 +32,7 @@ class AtRungs(Callback):
 
     shares: tuple[float, ...]
     metric: str
-    logged: bool
+    pauses: bool = False  # as in PBT, whose winner's metrics.csv is then that of a plain run
 
     def on_step(self, run: Run) -> None:
         shares = {max(1, round(share * run.steps)): share for share in sorted(self.shares)}
@@ -44,7 +45,9 @@ class AtRungs(Callback):
             result = run.evaluate(examples, run.scoring)
         if self.metric not in result.metrics:
             raise missing_metric(self.metric, result.metrics)
-        if self.logged:
+        if self.pauses:
+            run.save_and_wait()
+        else:
             run.log_evaluation(result, "rung_")
         if _decision(run, metrics := result.metrics | {"rung": share}) == "prune":
             run.pruned, run.stopping = replace(result, metrics=metrics), True

@@ -23,5 +23,17 @@ def on_cluster() -> bool:
     return bool(os.environ.get("RAY_ADDRESS")) or (ray is not None and ray.is_initialized())
 
 
+def in_trial() -> bool:
+    """In a trial of Ray Tune, or in any other task or actor. It and its like may hold every CPU of the cluster."""
+    if "ray" not in sys.modules:
+        return False
+    from raymill.cluster import private
+
+    return private.is_worker()
+
+
 def uses_ray(scale: "Scale") -> bool:
+    if scale.engine != "local" and scale.workers == 1 and in_trial():  # only to get a GPU that the trial lacks
+        ray = sys.modules["ray"]
+        return scale.device != "cpu" and not ray.get_gpu_ids() and "GPU" in ray.cluster_resources()
     return scale.engine == "ray" or (scale.engine == "auto" and (scale.workers > 1 or on_cluster()))

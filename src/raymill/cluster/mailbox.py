@@ -1,13 +1,24 @@
 """How workers and their driver talk. `ray.train.report` is a barrier, and far too slow for each step."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import ray
 
+from raymill.engine.callback import Order
+
 POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Question:
+    """A result for the scheduler of the trial whose worker posts it."""
+
+    result: dict[str, float]
 
 
 class Mailbox:
@@ -15,6 +26,7 @@ class Mailbox:
         self._messages: list[Any] = []
         self._stopping = False
         self._draining: set[str] = set()
+        self._orders: dict[int, Order] = {}
 
     def post(self, message: Any) -> None:
         self._messages.append(message)
@@ -24,6 +36,12 @@ class Mailbox:
         self._stopping, self._draining = stopping, draining
         messages, self._messages = self._messages, []
         return messages
+
+    def order(self, trial: int, order: Order) -> None:
+        self._orders[trial] = order
+
+    def take_order(self, trial: int) -> Order | None:
+        return self._orders.pop(trial, None)
 
     def must_stop(self, node: str) -> bool:
         return self._stopping or node in self._draining
@@ -38,6 +56,13 @@ def open_mailbox() -> Iterator[Any]:
         yield mailbox
     finally:
         ray.kill(mailbox)
+
+
+def ask(mailbox: Any, result: dict[str, float]) -> Order:
+    mailbox.post.remote(Question(result))
+    while not (order := ray.get(mailbox.take_order.remote(0))):
+        time.sleep(POLL_SECONDS / 4)
+    return cast("Order", order)
 
 
 @contextmanager

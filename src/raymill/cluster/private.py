@@ -22,6 +22,15 @@ def started_pids() -> list[int]:
     return [process.pid for _, process in ray._private.worker.global_worker.node.live_processes()]
 
 
+def is_worker() -> bool:
+    return bool(ray._private.worker.global_worker.mode == ray.WORKER_MODE)
+
+
+def is_head(node: dict[str, Any]) -> bool:
+    """Of an entry of `ray.nodes()`."""
+    return "node:__internal_head__" in node["Resources"]
+
+
 def draining_nodes() -> set[str]:
     return set(state.get_draining_nodes())
 

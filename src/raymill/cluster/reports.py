@@ -1,25 +1,30 @@
 """`ray.train.report` at evaluations and checkpoints. It is a barrier that can take seconds, so a thread calls it."""
 
-import os
-import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import ray.train
+import ray.train.torch
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raymill import storage
+from raymill.cluster.resources import Placement
+from raymill.config import Config
 from raymill.engine.callback import Callback, Report
 from raymill.engine.run_state import Run
+from raymill.errors import InputError
 from raymill.run import snapshots
 from raymill.run.checkpoints import Checkpoint
 from raymill.run.folder import RunFolder
 
-# Ray Train takes one report in this time. Beyond such a backlog reports are left out, so that a run's end never waits long.
+# Ray Train takes one report in this time. Beyond such a backlog some are left out, so that the end never waits long.
 _SECONDS_A_REPORT, _BACKLOG = 0.5, 20
 _OTHER_WRITERS_SECONDS = 600
+_STAGING = ".ray-checkpoints"
 
 
 def final_metrics(summary: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
@@ -32,14 +37,20 @@ class TrainReports(Callback):
 
     def __init__(self, folder: RunFolder, with_checkpoints: bool) -> None:
         self._folder, self._with_checkpoints = folder, with_checkpoints
-        self._staging = tempfile.mkdtemp() if storage.is_remote(folder.location) else folder / ".ray-checkpoints"
-        self._thread, self._sent = ThreadPoolExecutor(1, "raymill-reports"), list[Future[None]]()
+        self._thread: ThreadPoolExecutor | None = None
+        self._sent: Future[None] | None = None
         self._row: dict[str, Any] = {}
         self._free_at = 0.0  # on the run's clock
 
+    def on_start(self, run: Run) -> None:
+        self._thread = self._thread or ThreadPoolExecutor(1, "raymill-reports")
+
     def on_report(self, report: Report) -> None:
-        for row in report.rows[-1:]:
-            self._row = (self._row if row["step"] == self._row.get("step") else {}) | row
+        self._row = report.latest_row(self._row)
+
+    def wait(self) -> None:
+        if self._sent:
+            self._sent.result()
 
     def on_step(self, run: Run) -> None:
         saved = self._with_checkpoints and run.saved_step == run.step
@@ -51,9 +62,9 @@ class TrainReports(Callback):
     def on_end(self, run: Run) -> None:
         metrics = self._row | final_metrics(run.summary, self._folder) if run.summary else {}
         self._send(metrics, run.after_saving(self._stage) if self._with_checkpoints and run.is_main else None)
-        self._sent[-1].result()
+        self.wait()
         if run.is_main:
-            shutil.rmtree(self._staging, ignore_errors=True)
+            storage.delete(self._folder / _STAGING)
 
     def _stage(self, step: int | None = None) -> str | None:
         """Links the files, before the run can prune them."""
@@ -62,19 +73,53 @@ class TrainReports(Callback):
             if time.monotonic() > deadline or not storage.exists(checkpoint.location):
                 return None
             time.sleep(0.05)
-        shutil.rmtree(target := os.path.join(self._staging, str(step)), ignore_errors=True)
+        remote = storage.is_remote(self._folder.location)
+        storage.delete(target := tempfile.mkdtemp(prefix="raymill-") if remote else self._folder / f"{_STAGING}/{step}")
         snapshots.write(self._folder, target, step)
         return target
 
     def _send(self, metrics: dict[str, Any], staged: "Future[str | None] | None") -> None:
         def report() -> None:
-            for earlier in before:
+            if earlier:
                 earlier.result()  # a failure is passed on, to where the run sees it
             folder = staged and staged.result()
             checkpoint = ray.train.Checkpoint.from_directory(folder) if folder else None
             ray.train.report(metrics, checkpoint, delete_local_checkpoint_after_upload=True)
 
-        before = self._sent[-1:]
-        if before and before[0].done():
-            before[0].result()
-        self._sent = [self._thread.submit(report)]
+        if (earlier := self._sent) and earlier.done():
+            earlier.result()
+        assert self._thread
+        self._sent = self._thread.submit(report)
+
+
+class Trainer(ray.train.torch.TorchTrainer):
+    """Its `fit` first locks the run folder and indexes the data, which must happen once and outside the workers."""
+
+    def __init__(self, fit: Callable[[Any], Any], config: Config, run_config: Any) -> None:
+        run_config = run_config or ray.train.RunConfig(
+            name="ray_train",
+            storage_path=config.output,
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1),
+            failure_config=ray.train.FailureConfig(max_failures=config.scale.restarts),
+        )
+        if not isinstance(run_config, ray.train.RunConfig):
+            raise InputError(f"run_config: should be a ray.train.RunConfig, not {run_config!r:.80}")
+        scaling = ray.train.ScalingConfig(num_workers=config.scale.workers)
+        super().__init__(lambda: None, scaling_config=scaling, run_config=run_config)
+        self._fit = fit
+
+    def fit(self) -> Any:
+        return self._fit(self.run_config)
+
+
+def finished_result(folder: RunFolder, run_config: Any) -> Any:
+    """Ray's `Result` of a run that has nothing left to train."""
+    metrics = final_metrics(folder.read_summary(), folder)
+
+    def report() -> None:
+        with tempfile.TemporaryDirectory() as staging:
+            snapshots.write(folder, staging)
+            ray.train.report(metrics, ray.train.Checkpoint.from_directory(staging))
+
+    scaling = ray.train.ScalingConfig(resources_per_worker=Placement(0, 0, 1).request)
+    return DataParallelTrainer(report, scaling_config=scaling, run_config=run_config).fit()

@@ -1,13 +1,14 @@
 """What a cluster has or can launch, and what each worker asks of it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import joblib
 import ray
-from ray._private.state import state
 
+from raymill.cluster import in_trial, private
 from raymill.cluster.session import Session
 from raymill.config import Scale
 from raymill.config.loading import read_values
@@ -15,6 +16,8 @@ from raymill.errors import InputError
 from raymill.process import allowed_threads
 
 _UNBOUNDED = 10**6
+# Ray wants some resource for each trial and worker, also for one that must take nothing that others need.
+SMALLEST_REQUEST = {"memory": float(1 << 20)}
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Placement:
 
     @property
     def request(self) -> dict[str, float]:
-        return {"CPU": self.cpus, "GPU": self.gpus}
+        return {"CPU": self.cpus, "GPU": self.gpus} | ({} if self.cpus or self.gpus else SMALLEST_REQUEST)
 
     def __str__(self) -> str:
         return f"{self.gpus:g} GPU" if self.gpus else f"{self.threads} CPU"
@@ -86,6 +89,19 @@ def _threads(nodes: list[Nodes], workers: int) -> int:
     return max((size for size in sizes if room(nodes, size, 0) >= workers), default=1)
 
 
+def held() -> Placement:
+    """What Ray has given this task or actor."""
+    has = ray.get_runtime_context().get_assigned_resources()
+    return Placement(has.get("CPU", 0), has.get("GPU", 0), max(1, int(has.get("CPU", 0))))
+
+
+def of_trial(scale: Scale) -> list[dict[str, float]]:
+    """The bundles that a trial in a user's Tuner requests. Several workers on GPUs request those themselves."""
+    if not place(scale, Session()).gpus:
+        return [{"CPU": 1}] * scale.workers
+    return [{"CPU": 1, "GPU": 1} if scale.workers == 1 else {"CPU": 1}]
+
+
 def place(scale: Scale, session: Session) -> Placement:
     nodes, fewest = possible_nodes(session), scale.min_workers or scale.workers
     on_gpus = uses_gpus(scale.device, nodes)
@@ -93,8 +109,12 @@ def place(scale: Scale, session: Session) -> Placement:
     if most < fewest:
         key, kind = "min_workers" if scale.min_workers else "workers", "GPU" if on_gpus else "CPU"
         raise InputError(f"scale.{key} is {fewest}, each with a {kind}, but this Ray has or can launch only {most}")
+    if on_gpus and in_trial() and held().gpus:
+        raise InputError("the workers request their own GPUs, and would wait for this trial's; give the trial none")
     if on_gpus:
         return Placement(0, 1, max(1, min(4, *(int(node.cpus // node.gpus) for node in nodes if node.gpus))))
+    if in_trial():  # they use the trial's CPUs, as other trials may hold all the rest
+        return Placement(0, 0, max(1, held().threads // scale.workers))
     if session.embedded:
         return Placement(1, 0, _own_threads(scale.workers))
     threads = _threads(nodes, scale.workers)
@@ -116,8 +136,15 @@ def share(scale: Scale, session: Session, gpus: float, most: int) -> tuple[Place
 
 
 def on_draining_node() -> bool:
-    return ray.get_runtime_context().get_node_id() in draining_nodes()
+    return ray.get_runtime_context().get_node_id() in private.draining_nodes()
 
 
-def draining_nodes() -> set[str]:
-    return set(state.get_draining_nodes())
+def reader_nodes(training: Sequence[str]) -> dict[str, float]:
+    """The CPUs of each node that has no GPU and no worker, if there is one for every worker. The head is spared."""
+    taken = {*training, *private.draining_nodes()}
+    nodes = [
+        node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in taken and not private.is_head(node)
+    ]
+    has = {node["NodeID"]: node["Resources"] for node in nodes}
+    cpus = {node: its["CPU"] for node, its in has.items() if its.get("CPU") and not its.get("GPU")}
+    return cpus if sum(cpus.values()) >= len(training) else {}

@@ -11,8 +11,7 @@ import numpy as np
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 
-from raymill.config.schema import CHANGEABLE
-from raymill.config.sweep import Sweep
+from raymill.config.sweep import Range, Sweep
 
 # A copy's values are its parent's times one of these, or for a quarter of them, drawn afresh.
 _FACTORS = (0.5, 2.0)
@@ -25,6 +24,9 @@ class Rungs(Protocol):
 
 
 class Population(Protocol):
+    @property
+    def generation(self) -> int: ...
+
     def config_of(self, number: int) -> dict[str, Any]: ...
 
     def evolve(self, values: dict[int, float | None], copies: dict[int, tuple[int, dict[str, Any]]]) -> None:
@@ -72,32 +74,31 @@ def _seeded(seed: str) -> Iterator[None]:
         np.random.set_state(states[1])
 
 
+def _domain(span: Range) -> Any:
+    if span.loguniform:
+        return tune.loguniform(*span.loguniform)
+    return span.choice or (tune.uniform(*span.uniform) if span.uniform else tune.randint(*span.randint or ()))
+
+
 class Pbt(PopulationBasedTraining):
     """In generations, so that the outcome depends on the seed alone: not on the cluster, and not on resumes."""
 
-    def __init__(
-        self, sweep: Sweep, mode: str, seed: int, population: Population, generation: int, room: Callable[[], int]
-    ) -> None:
-        ranges = {key: span for key, span in sweep.space.items() if key.removeprefix("train.") in CHANGEABLE}
-        mutations = {
-            key: span.choice
-            or (tune.loguniform(*span.loguniform) if span.loguniform else tune.uniform(*(span.uniform or span.randint)))  # type: ignore[misc]
-            for key, span in ranges.items()
-        }
+    def __init__(self, sweep: Sweep, mode: str, seed: int, population: Population, room: Callable[[], int]) -> None:
+        """`room` gives the most trials that may run now."""
         super().__init__(
             "generation",
             sweep.metric,
             mode,
             perturbation_interval=1,
-            burn_in_period=generation,
-            hyperparam_mutations=mutations,
-            quantile_fraction=min(1 - sweep.keep, 0.5),
+            burn_in_period=population.generation,
+            hyperparam_mutations={key: _domain(span) for key, span in sweep.mutable.items()},
+            quantile_fraction=1 - sweep.keep,
             perturbation_factors=_FACTORS,
             log_config=False,
             synch=True,
         )
         self._population, self._seed, self._room = population, seed, room
-        self._mutable, self._worst = list(ranges), math.inf if mode == "min" else -math.inf
+        self._mutable, self._worst = list(sweep.mutable), math.inf if mode == "min" else -math.inf
         self._numbers: dict[Any, int] = {}
         self._values: dict[int, float | None] = {}  # of those that have reached the end of this generation
 
@@ -117,8 +118,8 @@ class Pbt(PopulationBasedTraining):
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         value = result.get(self.metric)  # a trial that has failed has none, and is the first to be replaced
         self._values[self._numbers[trial]] = value = value if value is not None and math.isfinite(value) else None
-        with _seeded(f"{self._seed} {result['generation']}"):
-            score = {self.metric: self._worst if value is None else value}
+        with _seeded(f"{self._seed} {self._population.generation}"):
+            score = {self.metric: self._worst if value is None else value, "generation": self._population.generation}
             decision = super().on_trial_result(tune_controller, trial, result | score)
         if len(self._values) == len(self._numbers):
             # A copy has got its parent's config, number and all.

@@ -11,17 +11,16 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 import joblib
 import psutil
 import ray
-from ray._private import auto_init_hook, ray_constants, services
 
+from raymill.cluster import private
 from raymill.errors import InputError
 
 FIT_THREAD = "raymill-fit"
@@ -43,7 +42,7 @@ class Session:
     @property
     def bookkeeping(self) -> str:
         """Where Ray Train and Ray Tune keep their own files, which no run needs."""
-        return self.scratch or str(ray._private.worker.global_worker.node.get_session_dir_path())
+        return self.scratch or private.session_folder()
 
 
 _embedded: Session | None = None
@@ -78,22 +77,10 @@ def _initialised(**options: object) -> Iterator[None]:
     finally:
         # If a `fit` is still running in its thread, its next call would start a Ray with default settings.
         if any(thread.name == FIT_THREAD for thread in threading.enumerate()):
-            auto_init_hook.enable_auto_connect = False
+            private.never_start_by_itself()
         ray.shutdown()
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, terminate)  # ray.init replaced it
-
-
-@contextmanager
-def _out_of_our_process_group() -> Iterator[None]:
-    """`timeout` and batch systems signal the whole group, and Ray must outlive that to save the run."""
-    popen = services.ConsolePopen
-    if sys.platform == "linux":  # where the kernel still ends Ray with this process
-        services.ConsolePopen = partial(popen, start_new_session=True)
-    try:
-        yield
-    finally:
-        services.ConsolePopen = popen
 
 
 @contextmanager
@@ -124,7 +111,7 @@ def _embed(cpus: int) -> Iterator[Session]:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         # Without this file in its HOME, a head node asks cloud metadata services where it is.
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
-        private = {
+        settings = {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_MODE": "token",
@@ -133,16 +120,17 @@ def _embed(cpus: int) -> Iterator[Session]:
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
             "NCCL_SOCKET_IFNAME": _LOOPBACK,
         }
-        forget_token = ray._raylet.AuthenticationTokenLoader.instance().reset_cache  # it may hold an earlier Ray's
-        stack.callback(forget_token)
-        stack.enter_context(environment(private))
-        forget_token()
-        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-        ray_constants.ENABLE_RAY_CLUSTER = False  # it was read when Ray was imported
+        stack.callback(private.forget_token)
+        stack.enter_context(environment(settings))
+        private.forget_token()
+        on_loopback = stack.enter_context(private.single_node(scratch))
         workers: list[psutil.Process] = []
         stack.callback(_kill, workers)
         for_workers = {"HOME": str(Path.home())}
-        with environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}), _out_of_our_process_group():
+        # `timeout` and batch systems signal the whole group, and Ray must outlive that to save the run. Only Linux
+        # still ends Ray with this process then.
+        apart = private.in_new_process_groups() if sys.platform == "linux" else nullcontext()
+        with environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}), apart:
             stack.enter_context(
                 _initialised(
                     address="local",
@@ -150,20 +138,19 @@ def _embed(cpus: int) -> Iterator[Session]:
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     runtime_env={"env_vars": for_workers},
-                    _node_ip_address="127.0.0.1",
-                    _temp_dir=scratch,
+                    **on_loopback,
                 )
             )
-        _embedded, started = Session(scratch), ray._private.worker.global_worker.node.live_processes()
+        _embedded, started = Session(scratch), private.started_pids()
         if sys.platform == "linux":
-            stack.enter_context(_ended_with_this_process([process.pid for _, process in started], scratch))
+            stack.enter_context(_ended_with_this_process(started, scratch))
         try:
             yield _embedded
         finally:
             _embedded = None
-            for _, process in started:
+            for pid in started:
                 with suppress(psutil.Error):
-                    workers += psutil.Process(process.pid).children(recursive=True)
+                    workers += psutil.Process(pid).children(recursive=True)
 
 
 @contextmanager

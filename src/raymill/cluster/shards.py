@@ -53,11 +53,11 @@ def _put_aside(config: Config, folder: str | None, block: pa.Table) -> pa.Table:
 
 def _run(dataset: Any, config: Config, folder: str | None) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """What each block held, in order, and what identifies the whole."""
-    crowded = ray.available_resources().get("CPU", 0) < 1 and in_trial()
-    if crowded and not isinstance(dataset, ray.data.dataset.MaterializedDataset):
+    materialized = isinstance(dataset, ray.data.dataset.MaterializedDataset)
+    if in_trial() and not materialized and ray.available_resources().get("CPU", 0) < 1:
         raise InputError("Tune's trials hold every CPU, so it could never run; `materialize()` it before the Tuner")
-    work = partial(_put_aside, config, folder)
-    found = dataset.map_batches(work, batch_size=None, batch_format="pyarrow", **({"num_cpus": 0} if crowded else {}))
+    cpus = {"num_cpus": 0} if materialized and in_trial() else {}
+    found = dataset.map_batches(partial(_put_aside, config, folder), batch_size=None, batch_format="pyarrow", **cpus)
     options, log = found.context.execution_options, logging.getLogger("ray.data")  # both are the user's
     before = options.preserve_order, log.level
     try:
@@ -132,7 +132,7 @@ def store(dataset: Any, name: str, config: Config, folder: str, in_use: bool, na
             if (now["rows"], now["content"]) != (stored["rows"], stored["content"]):
                 raise InputError(
                     f"has changed since {config.output} began on its {stored['rows']:,} rows. Choose another `output`, "
-                    "or leave out `datasets` to go on with the rows that it has stored"
+                    "or go on with the stored rows by giving that folder's config.yaml and no `datasets`"
                 )
             if stored["files"] == _files(folder):
                 moved = now["order"] != stored["order"]

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import ray
 
+from raymill.cluster import resources
 from raymill.cluster.datasets import from_calls
 from raymill.data.loading import Chunk, Loader, Step, Stream, prefetch
 from raymill.errors import InputError
@@ -18,6 +19,7 @@ from raymill.errors import InputError
 # Ray Data plans all of a Dataset's tasks before it runs one.
 _CHUNKS_PER_DATASET = 4096
 _READERS = 2
+_NODE = "ray.io/node-id"
 _BUFFERED_BYTES = 64 << 20
 _ALIGNMENT = 16
 
@@ -65,9 +67,18 @@ def _read(loader: "ray.ObjectRef[Loader]", steps: range) -> Iterator[pa.Table]:
     yield _encode(_fetch(loader).load(steps))
 
 
-def _read_with_ray(loader: Loader, parts: list[range]) -> Iterator[Chunk]:
+def _readers(training: Sequence[str]) -> tuple[dict[str, Any], int]:
+    """Where this worker's steps are read, and by how many tasks: on its share of the CPU nodes, or else beside it."""
+    here = {"label_selector": {_NODE: ray.get_runtime_context().get_node_id()}}
+    if not (cpus := resources.reader_nodes(training)):
+        return here, _READERS
+    there = {"label_selector": {_NODE: f"in({','.join(cpus)})"}, "fallback_strategy": [here]}  # if all are lost
+    return there, max(_READERS, int(sum(cpus.values())) // len(training))
+
+
+def _read_with_ray(training: Sequence[str], loader: Loader, parts: list[range]) -> Iterator[Chunk]:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    shared, here = ray.put(loader), {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    shared = ray.put(loader)
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_options.preserve_order = True
@@ -75,11 +86,18 @@ def _read_with_ray(loader: Loader, parts: list[range]) -> Iterator[Chunk]:
         object_store_memory=_BUFFERED_BYTES
     )
     for at in range(0, len(parts), _CHUNKS_PER_DATASET):
-        reads = [partial(_read, shared, part) for part in parts[at : at + _CHUNKS_PER_DATASET]]
-        dataset = from_calls(reads, num_cpus=0, concurrency=min(_READERS, len(reads)), label_selector=here)
-        yield from map(_decode, dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
+        some, (where, readers) = parts[at : at + _CHUNKS_PER_DATASET], _readers(training)
+        reads = [partial(_read, shared, part) for part in some]
+        dataset = from_calls(reads, num_cpus=0, concurrency=min(readers, len(reads)), **where)
+        tables = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        for part, chunk in zip(some, map(_decode, tables), strict=True):
+            # The reader's node may lack a file that the worker's has.
+            yield loader.load(part) if isinstance(chunk[-1], InputError) else chunk
 
 
-def stream(loader: Loader, steps: range) -> Stream:
-    """The steps in order. Closing it does not wait for Ray Data, which may be stuck after a node was lost."""
-    return prefetch(loader, steps, _read_with_ray, wait=False)
+def stream(training: Sequence[str], loader: Loader, steps: range) -> Stream:
+    """The steps in order. `training` has each worker's node.
+
+    Closing it does not wait for Ray Data, which may be stuck after a node was lost.
+    """
+    return prefetch(loader, steps, partial(_read_with_ray, training), wait=False)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Any
 
 from ray import tune
 
@@ -12,13 +12,16 @@ from raymill.engine.callback import Order
 type Result = dict[str, Any]
 
 
-class Trial(Protocol):
+class Trial:
     def run(self, ask: Callable[[Result], Order]) -> Result:
         """Trains, and gives each result on the way to `ask`. Unless the last says `done`, it is called again."""
+        raise NotImplementedError
 
-    def save(self, folder: str) -> None: ...
+    def save(self, folder: str) -> None:
+        """Fills a checkpoint of Tune's. A sweep's trials leave it empty, as they resume from their own folders."""
 
-    def load(self, folder: str) -> None: ...
+    def load(self, folder: str) -> None:
+        pass
 
 
 class _Trainable(tune.Trainable):
@@ -71,10 +74,7 @@ class _Trainable(tune.Trainable):
         return True
 
 
-def trainable_class(make: Callable[[dict[str, Any], str], Trial], request: Callable[[], dict[str, float]]) -> type:
-    """`make` takes Tune's config and the trial's id. `request` gives a trial's resources, once Ray has started."""
-
-    def resources(config: dict[str, Any]) -> Any:
-        return tune.PlacementGroupFactory([request()])
-
-    return type("raymill", (_Trainable,), {"make": staticmethod(make), "default_resource_request": staticmethod(resources)})
+def trainable_class(make: Callable[[Result, str], Trial], request: Callable[[Result], list[dict[str, float]]]) -> type:
+    """`make` takes Tune's config and the trial's id. `request` gives the bundles of a trial with that config."""
+    resources = staticmethod(lambda config: tune.PlacementGroupFactory(request(config)))
+    return type("raymill", (_Trainable,), {"make": staticmethod(make), "default_resource_request": resources})

@@ -8,7 +8,8 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import psutil
@@ -16,37 +17,33 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
-from ray.data._internal.stats import get_or_create_stats_actor
-from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
 from raymill import process
-from raymill.cluster import resources
-from raymill.cluster.mailbox import POLL_SECONDS, open_mailbox, stop_orders
-from raymill.cluster.rendezvous import FileRendezvous
+from raymill.cluster import in_trial, private, reports
+from raymill.cluster.mailbox import POLL_SECONDS, Question, ask, open_mailbox, stop_orders
 from raymill.cluster.reservations import Reservation
 from raymill.cluster.resources import Placement
 from raymill.cluster.session import FIT_THREAD, Session, secrets_for_workers
 from raymill.cluster.stream import stream
 from raymill.data.index import map_in_processes
-from raymill.engine import hardware, loop
-from raymill.engine.callback import Report
+from raymill.engine import changes, hardware
+from raymill.engine.callback import Order, Report, broadcast
 from raymill.engine.distributed import World
 from raymill.engine.execution import Fallback
 from raymill.engine.job import Host, Job
-from raymill.errors import Interrupted, RaymillError
+from raymill.errors import Diverged, InputError, Interrupted, RaymillError
 from raymill.run.folder import RunFolder
 
 _WAITING_NOTICE_SECONDS = 60
 # Nodes come in waves, and each change in the number of workers costs a restart.
 _START_PATIENCE_SECONDS, _GROWTH_PATIENCE_SECONDS = 3, 60
 _WAITING, _NOT_STARTED = "waiting for room for the workers", "stopped before the workers had started"
+_FINAL = InputError, Diverged, Interrupted  # starting the workers again would not change these
 
 
 def map_in_tasks(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
     """Indexing on a cluster. A head without CPUs, or with all of them taken, does the work itself."""
-    if ray.available_resources().get("CPU", 0) < 1:
+    if in_trial() or ray.available_resources().get("CPU", 0) < 1:
         return map_in_processes(calls)
     task = ray.remote(lambda call: call())
     try:
@@ -74,13 +71,30 @@ def _work(shared: "ray.ObjectRef[Job]", placement: Placement, mailbox: Any) -> N
     """One worker's life. The outcome goes to the mailbox, as Ray would bury it in a traceback."""
     ray.get(mailbox.post.remote(Report()))  # fails if the driver has given up waiting for this worker
     process.claim()
-    job = ray.get(shared)
+    job, node = ray.get(shared), ray.get_runtime_context().get_node_id()
     torch.set_num_threads(placement.threads)
     _choose_interface()
+    to_ray = [callback for callback in job.callbacks if isinstance(callback, reports.TrainReports)]
+
+    def report(news: Report) -> None:
+        mailbox.post.remote(news)
+        broadcast(to_ray, news)
+
     try:
         world = World(hardware.local_device(placement.device), distributed=True)
+        # A user's failure policy starts the workers again whatever has ended them.
+        if world.maximum(ray.get(mailbox.must_stop.remote(node)))[0]:
+            raise Interrupted(_NOT_STARTED)
         with stop_orders(mailbox) as ordered:
-            summary = loop.train(job, Host(world, mailbox.post.remote, ordered.is_set, stream, "ray"))
+            host = Host(
+                world, report, ordered.is_set, partial(stream, world.gather(node)), "ray", partial(ask, mailbox)
+            )
+            summary = changes.train(job, host)
+    except Interrupted as error:  # on all workers together, and no failure to Ray Train
+        for callback in to_ray:
+            callback.wait()
+        ray.get(mailbox.post.remote(error))
+        return
     except Exception as error:
         if not _lost_contact(error):
             cause = str(error) if isinstance(error, OSError) else f"a worker failed:\n{traceback.format_exc()}"
@@ -97,35 +111,12 @@ def _worker_environment(placement: Placement) -> dict[str, str]:
     return {"OMP_NUM_THREADS": str(placement.threads), **one_arena, **quiet, **secrets_for_workers()}
 
 
-class _Trainer(ray.train.torch.TorchTrainer):
-    def _create_default_callbacks(self) -> list[Any]:
-        # Each starts a process, and neither is needed: placement groups go with the driver, and workers make their
-        # own Datasets.
-        unused = PlacementGroupCleanerCallback, DatasetsCallback
-        return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unused)]
-
-
-def _trainer(job: Job, session: Session, placement: Placement, workers: int, mailbox: Any) -> Any:
-    backend, shared = "nccl" if placement.gpus else "gloo", ray.put(job)
-    return _Trainer(
-        # A closure, so that Ray Train's controller does not import the recipe.
-        lambda: _work(shared, placement, mailbox),
-        torch_config=(
-            FileRendezvous(backend, folder=session.scratch) if session.scratch else ray.train.torch.TorchConfig(backend)
-        ),
-        scaling_config=ray.train.ScalingConfig(
-            num_workers=workers, use_gpu=bool(placement.gpus), resources_per_worker=placement.request
-        ),
-        run_config=ray.train.RunConfig(
-            # Ray Train would resume from its bookkeeping under a name that it has seen.
-            name=uuid.uuid4().hex,
-            storage_path=session.bookkeeping,
-            failure_config=ray.train.FailureConfig(
-                max_failures=0, max_preemption_failures=0, controller_failure_limit=0
-            ),
-            logging_config=ray.train.LoggingConfig("CRITICAL"),  # failures are told once, by the driver
-            worker_runtime_env={"env_vars": _worker_environment(placement)},
-        ),
+def _own_run_config(session: Session) -> Any:
+    return ray.train.RunConfig(
+        name=uuid.uuid4().hex,  # Ray Train would resume from its bookkeeping under a name that it has seen
+        storage_path=session.bookkeeping,
+        failure_config=ray.train.FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0),
+        logging_config=ray.train.LoggingConfig("CRITICAL"),  # failures are told once, by the driver
     )
 
 
@@ -148,16 +139,29 @@ def post_until(fit: "Future[Any]", mailbox: Any, stopping: Callable[[], bool]) -
     ended = False
     while not ended:
         ended = not wait([fit], POLL_SECONDS).not_done
-        yield ray.get(mailbox.collect.remote(stopping(), resources.draining_nodes()))
+        yield ray.get(mailbox.collect.remote(stopping(), private.draining_nodes()))
 
 
-@dataclass(frozen=True)
-class _Driver:
+def _weight(outcome: object) -> int:
+    """Of what the workers say in one `fit`, the first of the weightiest counts."""
+    kinds = dict, _FINAL, Fallback, BaseException
+    return sum(isinstance(outcome, kinds[: at + 1]) for at in range(len(kinds)))
+
+
+class _Moved(Exception):
+    """The workers have saved and stopped on purpose."""
+
+
+@dataclass
+class Driver:
     job: Job
     session: Session
     placement: Placement
     report: Callable[[Report], None]
     stopping: Callable[[], bool]
+    ask: Callable[[dict[str, float]], Order] = lambda _: "go"
+    run_config: Any = None  # the user's, whose failure policy then takes the place of `scale.restarts`
+    result: Any = None  # Ray Train's, once the run has finished
 
     def say(self, notice: str) -> None:
         self.report(Report(notices=[notice]))
@@ -178,60 +182,82 @@ class _Driver:
             self.say(f"training on {count} of {scale.workers} workers until there is room for more")
         return count
 
-    def attempt(self) -> dict[str, Any] | BaseException:
+    def _trainer(self, workers: int, mailbox: Any) -> Any:
+        job, session, placement, scale = self.job, self.session, self.placement, self.job.config.scale
+        if self.run_config or not session.embedded:  # where a callback or a dashboard may be listening
+            to_ray = reports.TrainReports(RunFolder(job.config.output), with_checkpoints=bool(self.run_config))
+            job = replace(job, callbacks=[*job.callbacks, to_ray])
+        run = self.run_config or _own_run_config(session)
+        variables = _worker_environment(placement) | run.worker_runtime_env.get("env_vars", {})
+        run = replace(run, worker_runtime_env={**run.worker_runtime_env, "env_vars": variables})
+        if scale.min_workers:  # if they find no room, fewer must be tried
+            run.failure_config = replace(run.failure_config, controller_failure_limit=0)
+        backend, shared = "nccl" if placement.gpus else "gloo", ray.put(job)
+        meeting = session.scratch and private.file_rendezvous(backend, session.scratch)
+        trainer = ray.train.torch.TorchTrainer(
+            lambda: _work(shared, placement, mailbox),  # a closure, so that the controller does not import the recipe
+            torch_config=meeting or ray.train.torch.TorchConfig(backend),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=workers, use_gpu=bool(placement.gpus), resources_per_worker=placement.request
+            ),
+            run_config=run,
+        )
+        return private.without_helpers(trainer)
+
+    def _attempt(self) -> dict[str, Any] | BaseException:
         """The summary, or what ended the workers."""
         outcome: dict[str, Any] | BaseException | None = None
-        workers, spare, growing = self.world_size(), None, threading.Event()
+        workers, spare, growing = self.world_size(), None, False
         lacking = self.job.config.scale.workers - workers
+
+        def stopping() -> bool:
+            return growing or isinstance(outcome, _FINAL) or self.stopping()
+
         with open_mailbox() as mailbox, ExitStack() as stack:
-            fit = in_thread(_trainer(self.job, self.session, self.placement, workers, mailbox).fit)
-            for messages in post_until(fit, mailbox, lambda: growing.is_set() or self.stopping()):
-                if spare and spare.granted(1, _GROWTH_PATIENCE_SECONDS):
-                    growing.set()
+            fit = in_thread(self._trainer(workers, mailbox).fit)
+            for messages in post_until(fit, mailbox, stopping):
+                growing = growing or bool(spare and spare.granted(1, _GROWTH_PATIENCE_SECONDS))
                 for message in messages:
                     # Room for more is requested only once the workers run, as it would compete with their own.
                     spare = spare or stack.enter_context(closing(Reservation(self.placement, lacking)))
                     if isinstance(message, Report):
                         self.report(message)
+                    elif isinstance(message, Question):
+                        mailbox.order.remote(0, self.ask(message.result))
                     else:
-                        outcome = outcome or message
+                        outcome = max(outcome, message, key=_weight)
                 if not spare and self.stopping():
                     raise Interrupted(_NOT_STARTED)
         if isinstance(outcome, Interrupted) and not self.stopping():
-            return _Moved("there is room for more workers" if growing.is_set() else "a worker's node is being drained")
+            return _Moved("there is room for more workers" if growing else "a worker's node is being drained")
+        if (
+            self.run_config
+            and not isinstance(outcome, (*_FINAL, Fallback))
+            and not private.found_no_room(fit.exception())
+        ):
+            self.result = fit.result()  # or Ray's error, when the failure policy has given up
         return outcome or fit.exception() or RaymillError("the workers ended without a result")
 
-
-class _Moved(Exception):
-    """The workers have saved and stopped on purpose."""
-
-
-def train(
-    job: Job, session: Session, placement: Placement, report: Callable[[Report], None], stopping: Callable[[], bool]
-) -> dict[str, Any]:
-    driver, failures = _Driver(job, session, placement, report, stopping), 0
-    # Ray Data needs this actor. Started by a worker, it would delay the stream, and crash if a short run ended first.
-    get_or_create_stats_actor()
-    saved = None  # the newest checkpoint's state when the workers last ended
-    while True:
-        outcome = driver.attempt()
-        if isinstance(outcome, dict):
-            return outcome
-        if isinstance(outcome, RaymillError) and not isinstance(outcome, Fallback):
-            raise outcome
-        if stopping():
-            raise Interrupted("stopped; the same command goes on from the latest checkpoint")
-        if isinstance(getattr(outcome, "controller_failure", None), WorkerGroupStartupTimeoutError):
-            driver.say(_WAITING)
-            continue
-        moved = isinstance(outcome, _Moved | Fallback)
-        before, saved = saved, RunFolder(job.config.output).newest_state()
-        failures = (0 if saved != before else failures) + (not moved)
-        if failures > job.config.scale.restarts:
-            raise RaymillError(
-                f"a worker was lost {failures} times with no checkpoint between (scale.restarts). If it ran out of "
-                f"memory, lower train.micro_batch_size. The last failure: {outcome}"
+    def train(self) -> dict[str, Any]:
+        private.start_data_statistics()
+        failures, saved = 0, None  # the newest checkpoint's state when the workers last ended
+        while not isinstance(outcome := self._attempt(), dict):
+            if isinstance(outcome, RaymillError) and not isinstance(outcome, Fallback):
+                raise outcome
+            if self.stopping():
+                raise Interrupted("stopped; the same command goes on from the latest checkpoint")
+            if private.found_no_room(outcome):
+                self.say(_WAITING)
+                continue
+            moved = isinstance(outcome, _Moved | Fallback)
+            before, saved = saved, RunFolder(self.job.config.output).newest_state()
+            failures = (0 if saved != before else failures) + (not moved)
+            if failures > self.job.config.scale.restarts:
+                raise RaymillError(
+                    f"a worker was lost {failures} times with no checkpoint between (scale.restarts). If it ran out of "
+                    f"memory, lower train.micro_batch_size. The last failure: {outcome}"
+                )
+            self.say(
+                f"{outcome if moved else 'a worker was lost'}; starting the workers again from the latest checkpoint"
             )
-        driver.say(
-            f"{outcome if moved else 'a worker was lost'}; starting the workers again from the latest checkpoint"
-        )
+        return outcome

@@ -3,7 +3,16 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic import NonNegativeFloat as NonNegative
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Count
@@ -33,6 +42,7 @@ def listed(value: Any) -> Any:
 Location = Annotated[str, BeforeValidator(_resolve)]
 VARIES: dict[str, Any] = {"default_varies": True}  # for `json_schema_extra`, so that `raymill init` does not fix it
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+CHANGEABLE = ("lr", "weight_decay", "clip", "betas")  # by `train.changes`, and so by population-based training
 
 
 class Section(BaseModel):
@@ -113,6 +123,8 @@ class Train(Section):
     """Whether weight decay also applies to biases and norms."""
     clip: Positive | None = 1.0
     """The largest gradient norm; null for no clipping."""
+    changes: list[dict[str, Any]] = Field(default=[])
+    """New values of `lr`, `weight_decay`, `clip` or `betas` after some steps, as in `[{step: 500, lr: 1e-4}]`."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the arithmetic; trained weights are fp32. `auto`: fp32 on CPU, bf16 on CUDA, fp16 on cards without it."""
     gradient_checkpointing: bool | None = None
@@ -151,7 +163,30 @@ class Train(Section):
             raise ValueError(f"optimizer_args.{min(taken)} is set by train.{min(taken)}")
         if self.schedule != "constant" and self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
+        last = 0
+        for change in self.changes:
+            if type(step := change.get("step")) is not int or step <= last or change.keys() - {"step", *CHANGEABLE}:
+                raise ValueError(
+                    f"each of changes has a later `step` than the last, and any of {', '.join(CHANGEABLE)}"
+                )
+            last = step
+        try:
+            for change in self.changes:
+                self.at(change["step"])
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(
+                f"changes: at step {change['step']}, {' '.join([*map(str, first['loc']), first['msg']])}"
+            ) from None
         return self
+
+    def changes_before(self, step: int) -> list[dict[str, Any]]:
+        return [change for change in self.changes if change["step"] < step]
+
+    def at(self, step: int) -> Self:
+        """The values that hold once this many steps are done."""
+        new = {key: value for change in self.changes_before(step + 1) for key, value in change.items() if key != "step"}
+        return self.model_validate(dict(self) | new | {"changes": []})
 
 
 class Scale(Section):

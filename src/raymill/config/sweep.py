@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from raymill.config.schema import Section
+from raymill.config.schema import CHANGEABLE, Section
 
 MAX_TRIALS = 10_000
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -49,16 +49,37 @@ class Sweep(Section):
     """The validation metric that ranks the trials."""
     mode: Literal["min", "max"] | None = None
     """Whether less or more is better; needed only for a metric that the recipe does not declare."""
+    scheduler: Literal["asha", "pbt"] = "asha"
+    """At each rung `asha` stops the worse trials, and `pbt` replaces them with changed copies of better ones."""
     rungs: list[Share] = Field(default=[0.125, 0.25, 0.5])
-    """The shares of its run at which a trial is compared with the others (ASHA); `[]` lets all finish."""
+    """The shares of its run at which a trial is compared; `[]` lets all finish. For `pbt`, by default each eighth."""
     keep: Share = 0.5
-    """The share of the trials that goes on at each rung."""
+    """The share of the trials that goes on at each rung; for `pbt` at least half."""
     time_budget: PositiveFloat | None = None
     """Seconds after which the running trials save and stop. The same command goes on, with as many again."""
     gpus: Annotated[float, Field(ge=0.01, le=1)] = 1.0
     """The share of a GPU, and of its memory, that a one-worker trial takes."""
     concurrency: PositiveInt | None = None
     """The most trials at once; by default as many as the cluster has room for."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rungs_of_pbt(cls, values: Any) -> Any:
+        is_pbt = isinstance(values, dict) and values.get("scheduler") == "pbt"
+        return {"rungs": [eighth / 8 for eighth in range(1, 8)]} | values if is_pbt else values
+
+    @property
+    def mutable(self) -> dict[str, Range]:
+        """The ranges whose values may change during a trial."""
+        return {key: self.space[key] for name in CHANGEABLE if (key := f"train.{name}") in self.space}
+
+    @model_validator(mode="after")
+    def _check_pbt(self) -> Self:
+        if self.scheduler == "pbt" and not self.mutable:
+            raise ValueError(f"scheduler: pbt needs one of train.{', train.'.join(CHANGEABLE)} in the space")
+        if self.scheduler == "pbt" and (self.search == "optuna" or not self.rungs or self.keep < 0.5):
+            raise ValueError("scheduler: pbt needs a random or grid search, some rungs, and a `keep` of at least 0.5")
+        return self
 
 
 class WithSweep(Section):

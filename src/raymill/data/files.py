@@ -16,7 +16,7 @@ RUN_MARK = ".raymill-owner"  # in every run folder, which may lie inside the dat
 # What raymill writes in a run folder. Whatever else lies there is the user's, and may be data.
 _CACHE_ENTRY = re.compile(r"cache/[0-9a-f]{32}/.*")
 _RUN_ENTRY = re.compile(
-    r"(checkpoints|model(-\d+)?|rungs|tensorboard|wandb|trials/\d{4,})/.*"
+    r"(checkpoints|model(-\d+)?|rungs|dataset_shards|ray_train|tensorboard|wandb|trials/\d{4,})/.*"
     r"|export(-\d+)?/[^/]*\.(json|txt|jinja|safetensors|onnx|npy)"
     r"|(config|best)\.yaml|(metrics|trials)\.csv|(summary|profile|trackers|point|data_files|execution)\.json|report\.html"
 )

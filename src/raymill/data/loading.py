@@ -1,11 +1,12 @@
 """From the plan to one worker's micro-batches. Both engines run this code; they differ in where."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from raymill.errors import InputError
 _PREFETCHED_CHUNKS = 2
 _CHUNK_EXAMPLES = 2048
 _CHUNK_BYTES = 8 << 20
+_CHUNK_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -92,11 +94,17 @@ def _read_here(loader: Loader, parts: list[range]) -> Iterable[Chunk]:
 
 def _chunks(loader: Loader, steps: range, read: Reader) -> Iterator[Chunk]:
     """The first step is loaded alone. Its size decides how many of the others make a chunk."""
-    yield (loaded := loader.load(steps[:1]))
+    began, loaded = time.perf_counter(), loader.load(steps[:1])
+    quick = int(_CHUNK_SECONDS / (time.perf_counter() - began))
+    yield loaded
     if loaded and isinstance(first := loaded[0], Step):
         size = sum(array.nbytes for arrays in first.micro_batches for array in arrays.values())
-        count = max(1, min(_CHUNK_BYTES // max(size, 1), _CHUNK_EXAMPLES * loader.workers // first.examples))
-        yield from read(loader, [steps[at : at + count] for at in range(1, len(steps), count)])
+        most = min(_CHUNK_BYTES // max(size, 1), _CHUNK_EXAMPLES * loader.workers // first.examples)
+        # Training waits for a whole chunk, so those of a slow decoder start small, and grow as the readers get ahead.
+        starts = [1]
+        while starts[-1] < len(steps):
+            starts.append(starts[-1] + max(1, min(most, max(quick, starts[-1] // 32))))
+        yield from read(loader, [steps[start:stop] for start, stop in pairwise(starts)])
 
 
 def prefetch(loader: Loader, steps: range, read: Reader = _read_here, wait: bool = True) -> Stream:

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+# What a trial's scheduler says to a result. After `save` it is asked again. `prune` ends the run with a model.
+type Order = Literal["go", "save", "leave", "prune"]
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,11 @@ class Report:
     rows: list[dict[str, float]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     previews: list[str] = field(default_factory=list)
+
+    def latest_row(self, earlier: dict[str, float]) -> dict[str, float]:
+        """The last row of metrics.csv, which was `earlier` before this report."""
+        row = self.rows[-1] if self.rows else earlier
+        return earlier | row if row.get("step") == earlier.get("step") else row
 
 
 class Callback:

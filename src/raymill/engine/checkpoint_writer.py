@@ -1,7 +1,7 @@
 """Writes checkpoints behind the training."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -49,6 +49,10 @@ class CheckpointWriter:
             ) from error
         if world.is_main:
             self.prune(best)
+
+    def then[T](self, call: Callable[[], T]) -> Future[T]:
+        """Runs after the write in progress, and before a later one can prune that checkpoint."""
+        return self._thread.submit(call)
 
     def prune(self, best: int | None) -> None:
         with suppress(OSError, InputError):  # the next checkpoint tries again

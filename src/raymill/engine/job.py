@@ -9,7 +9,7 @@ from raymill.config import Config
 from raymill.data.examples import Corpus
 from raymill.data.loading import Loader, Stream, prefetch
 from raymill.data.plan import Plan
-from raymill.engine.callback import Callback, Report
+from raymill.engine.callback import Callback, Order, Report
 from raymill.engine.distributed import World
 from raymill.engine.recipe import Recipe
 
@@ -51,3 +51,4 @@ class Host:
     stop_requested: Callable[[], bool] = lambda: False
     stream: Callable[[Loader, range], Stream] = prefetch
     engine: str = "local"
+    ask: Callable[[dict[str, float]], Order] = lambda _: "go"  # a trial's scheduler, from the main worker

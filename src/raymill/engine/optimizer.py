@@ -132,7 +132,7 @@ class Optimizer:
         for name, values in self._other_state().items():
             values.update(scalars["weights"][name])
         for group, values in zip(self._other.param_groups, scalars["groups"], strict=True):
-            group.update(values)
+            group.update({k: v for k, v in values.items() if k != "weight_decay"})  # `train.changes` may change it
 
     @torch.no_grad()
     def step(self, lr_factor: Tensor | float, divisor: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:

@@ -54,6 +54,7 @@ class Run:
         self._rows: list[dict[str, float]] = []  # for metrics.csv
         self._writer, self.cleanup = CheckpointWriter(job, self.trainer), ExitStack()
         self.cleanup.callback(self._writer.close)
+        self.after_saving = self._writer.then
 
     @property
     def step(self) -> int:

@@ -56,6 +56,7 @@ class RunFolder:
 
     config, metrics, summary = _entry("config.yaml"), _entry("metrics.csv"), _entry("summary.json")
     model, cache, data_files = _entry("model"), _entry("cache"), _entry("data_files.json")
+    shards = _entry("dataset_shards")  # of Ray Datasets
     checkpoints, assets = _entry("checkpoints"), _entry("checkpoints/assets")
     start = _entry(".raymill-start")  # the model made from a checkpoint that `model.init_from` names
     start_pin = _entry(".raymill-start.json")  # or else where the weights that it names lay, and their fingerprint

@@ -101,8 +101,13 @@ def hold(folder: str, key: str) -> AbstractContextManager[None]:
 def own(folder: str) -> Iterator[str]:
     """Locks a run folder, and marks it with the token by which this process's workers know it."""
     with hold(folder, "output"):
-        storage.write_bytes(storage.join(folder, RUN_MARK), (token := uuid.uuid4().hex).encode())
-        yield token
+        yield take(folder)
+
+
+def take(folder: str) -> str:
+    """Without a lock, for a folder that Ray Tune gives to one process at a time. The one before may still be alive."""
+    storage.write_bytes(storage.join(folder, RUN_MARK), (token := uuid.uuid4().hex).encode())
+    return token
 
 
 def check_visible(folder: str, token: str) -> None:

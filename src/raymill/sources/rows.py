@@ -43,7 +43,8 @@ def _line(row: Row) -> bytes:
 
 def _tokens(data: causal.Data, row: dict[str, Any]) -> tuple[str, bytes]:
     name = PurePosixPath(str(row.get("name", "")))
-    if "bytes" in row and data.transcript_column in row and data.text_column not in row.keys() - {data.transcript_column}:
+    is_text = data.text_column in row and data.text_column != data.transcript_column
+    if "bytes" in row and data.transcript_column in row and not is_text:
         record = {data.transcript_column: row[data.transcript_column], data.path_column: name.suffix}
         return SPEECH, b"\n".join([_line(record), json.dumps(data.path_column).encode(), row["bytes"]])
     if "bytes" in row and row.keys() <= _UNDECODED:
@@ -73,7 +74,9 @@ def _vectors(row: Row) -> bytes:
     ids, targets = np.ravel(row[name]), np.asarray(row[TARGETS])
     real = np.ravel(row.get(MASK, np.ones_like(ids))) != 0
     if targets.ndim < 2 or targets.size != len(ids) * targets.shape[-1] or len(real) != len(ids):
-        raise InputError(f"should be one text, with a vector and a `{MASK}` for each id; `{TARGETS}` is {targets.shape}")
+        raise InputError(
+            f"should be one text, with a vector and a `{MASK}` for each id; `{TARGETS}` is {targets.shape}"
+        )
     if not real[: real.sum()].all():
         raise InputError(f"`{MASK}` should be ones and then zeros")
     content = io.BytesIO()

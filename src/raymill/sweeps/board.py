@@ -1,5 +1,7 @@
 """A live table of the trials on a terminal, and a line for each result in a log."""
 
+import math
+
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
@@ -40,6 +42,12 @@ class Board:
         result = trial.summary.get("error") or f"{trial.metric} {_figure(trial)} at step {trial.summary.get('steps')}"
         if not self._console.is_terminal or trial.status == "failed":
             self.say(f"trial {trial.number}/{self._trials}  {trial.status.replace('_', ' ')}  {point}  {result}")
+
+    def evolved(self, generation: int, values: dict[int, float | None], parents: dict[int, int]) -> None:
+        known = [value for value in values.values() if value is not None]
+        best = (min if self._folder.mode == "min" else max)(known, default=math.nan)
+        copies = ", ".join(f"{number} copies {parent}" for number, parent in sorted(parents.items()))
+        self.say(f"generation {generation}  best {self._folder.metric} {best:.5g}  {copies}")
 
     def _table(self) -> Table:
         trials, best = list(self._folder.trials), self._folder.best

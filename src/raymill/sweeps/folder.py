@@ -82,6 +82,15 @@ class SweepFolder:
         ranked = [trial for trial in self.trials if trial.complete and trial.value is not None]
         return min(ranked, key=lambda trial: sign * trial.summary[self.metric], default=None)
 
+    def rung_results(self, share: float) -> dict[int, float]:
+        """By trial. The value is in a file's name, so that one listing reads them all."""
+        names = [name for name in storage.list_names(self.root / f"rungs/{share!r}") if "=" in name and name[0] != "."]
+        return {int(number): float(value) for number, value in (name.split("=") for name in names)}
+
+    def record_rung(self, share: float, number: int, value: float) -> None:
+        if number not in self.rung_results(share):
+            storage.write_bytes(self.root / f"rungs/{share!r}/{number:04d}={float(value)!r}", b"")
+
     def drop_checkpoints(self, trial: Trial | None) -> None:
         """A trial that has lost keeps its model, and not its optimizer's state."""
         if trial and trial is not self.best and trial.status in (*FINISHED, "diverged"):

@@ -30,6 +30,14 @@ def _between(span: Range, share: float) -> float:
     return _readable(low * (high / low) ** share if span.loguniform else low + (high - low) * share, low, high)
 
 
+def within(span: Range, value: Any) -> Any:
+    """The nearest value of the range."""
+    if span.randint:
+        return min(max(value, span.randint[0]), span.randint[1] - 1)
+    bounds = span.uniform or span.loguniform
+    return _readable(value, *bounds) if bounds else value
+
+
 def probes(span: Range) -> Sequence[Any]:
     """Values that the config must accept: every choice, or both ends and one that is no whole number."""
     if span.randint:
