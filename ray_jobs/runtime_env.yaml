@@ -1,4 +1,4 @@
-# ray job submit --working-dir . --runtime-env ray_jobs/runtime_env.yaml -- python ray_jobs/train.py CONFIG
+# ray job submit --working-dir . --runtime-env ray_jobs/runtime_env.yaml -- raymill train CONFIG
 # Runs the raymill of the uploaded checkout, on nodes that already have its dependencies.
 env_vars:
   PYTHONPATH: src

@@ -1,6 +1,7 @@
 """The examples of regression.py, apart from it so that the processes that read them need not import torch."""
 
 import os
+import sys
 import time
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from raymill.data.examples import Examples
 class Data(config.Data):
     val_examples: int = 11
     slow: list[int] = []  # noqa: RUF012 (examples whose read is delayed)
+    decoding: float = 0.0  # seconds for each training example, whose reader's node is then noted
     ballast: int = 0  # bytes added to each batch
 
 
@@ -29,6 +31,10 @@ class Points(Examples):
 
     def read(self, ids, salt):
         time.sleep(1.0 * any(number in self.settings.slow for number in ids))
+        if self.settings.decoding and salt:
+            time.sleep(self.settings.decoding * len(ids))
+            with open(f"{self.settings.path}.nodes", "a") as file:
+                file.write(f"{sys.modules['ray'].get_runtime_context().get_node_id()}\n" * len(ids))
         if os.path.exists(bad := f"{self.settings.path}.bad") and salt and int(storage.read_bytes(bad)) in ids:
             raise InputError(f"{self.settings.path}: a record is bad")
         return [self.runs[number] for number in ids]

@@ -36,7 +36,9 @@ def test_the_config_reference_is_current_and_explains_every_key():
 
 
 @pytest.mark.parametrize(
-    "file", sorted(set(ROOT.glob("ray_jobs/*.yaml")) - {ROOT / "ray_jobs/runtime_env.yaml"}), ids=lambda f: f.name
+    "file",
+    sorted(set(ROOT.glob("ray_jobs/*.yaml")) - {ROOT / "ray_jobs/runtime_env.yaml", ROOT / "ray_jobs/rayjob.yaml"}),
+    ids=lambda f: f.name,
 )
 def test_the_shipped_configs_are_valid(file):
     recipe = read_sweep(file, ())[0].recipe if "sweep" in read_values(file) else load_recipe(file)

@@ -6,13 +6,17 @@ import re
 import shlex
 import shutil
 import subprocess
+import zipfile
 from contextlib import nullcontext
 from pathlib import Path
+from pydoc_data.topics import topics
+from unittest import mock
 
 import manual_inputs
 import numpy as np
 import pytest
 import tiny
+from clusters import private_home
 from support import RAYMILL, assert_same_curve
 
 from raymill.api.loading import load_recipe
@@ -40,7 +44,7 @@ def test_configs_validate_and_links_lead_somewhere(page, tmp_path):
     for block in blocks(page, "yaml"):
         (file := tmp_path / "c.yaml").write_text(block)
         if ":" not in read_values(file).get("recipe", ":"):
-            assert load_recipe(file).config.output
+            assert load_recipe(file, ["data.path=given"] * (page.stem == "ray")).config.output
     for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
         assert (page.parent / target).exists(), target
 
@@ -85,6 +89,24 @@ def test_the_readmes_walk_through(tmp_path):
     tiny.pretrained(tmp_path / "Qwen/Qwen3-0.6B")  # a folder of the hub's name takes its place
     assert "⟦Hi<|im_end|>⟧" in run(script, tmp_path)
     assert (tmp_path / "runs/sft/report.html").exists()
+
+
+@pytest.mark.slow
+def test_the_programs_of_the_ray_page(tmp_path):
+    page = ROOT / "docs/ray.md"
+    (tmp_path / "config.yaml").write_text(*blocks(page, "yaml"))
+    with zipfile.ZipFile(tmp_path / "stories.zip", "w") as archive:
+        for number, story in enumerate(topics["compound"].split("\n\n")[:40]):
+            archive.writestr(f"{number}.txt", story)
+    (tmp_path / "programs.py").write_text("\n".join(blocks(page, "python")))
+    with private_home() as env, mock.patch.dict(os.environ, env):
+        assert "{'train.lr': " in run("python programs.py", tmp_path)
+    for result in ("stories/dataset_shards/train", "fit/model", "tuned/trials", "pbt/best/model"):
+        assert (tmp_path / "runs" / result).exists()
+    assert_same_curve(
+        tmp_path / "runs/pbt/best",
+        tmp_path / "runs/pbt/trials" / json.loads((tmp_path / "runs/pbt/summary.json").read_text())["best_trial"],
+    )
 
 
 @pytest.mark.slow

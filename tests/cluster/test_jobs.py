@@ -8,6 +8,7 @@ from pathlib import Path
 
 import boto3
 import jsonschema
+import kubernetes_validate
 import pytest
 import ray
 import regression
@@ -56,9 +57,9 @@ def submit(s3):
         env = os.environ | env | {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
         wait_for(lambda: subprocess.run([BIN / "ray", "job", "list"], env=env, capture_output=True).returncode == 0)
 
-        def run(folder, script, *arguments, options=()):
+        def run(folder, verb, *arguments, options=()):
             shutil.copytree(ROOT / "ray_jobs", folder / "ray_jobs", dirs_exist_ok=True)
-            line = [BIN / "ray", "job", "submit", "--working-dir", ".", *options, "--", "python", script, *arguments]
+            line = [BIN / "ray", "job", "submit", "--working-dir", ".", *options, "--", "raymill", verb, *arguments]
             streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
             return subprocess.run(line, cwd=folder, env=env, text=True, timeout=800, **streams)
 
@@ -74,9 +75,9 @@ def test_a_job_trains_from_relative_paths_with_the_uploaded_source(submit, tmp_p
     raymill.train(config, [f"output={tmp_path / 'local'}"])
     write_config(work / "c.yaml", config | {"output": "run", "data": {"path": "points.json"}})
     options = "--runtime-env", "ray_jobs/runtime_env.yaml"
-    lost = submit(work, "ray_jobs/train.py", "c.yaml", options=options)
+    lost = submit(work, "train", "c.yaml", options=options)
     assert lost.returncode and "exit code 2" in lost.stdout and "which Ray deletes" in lost.stdout, lost.stdout
-    job = submit(work, "ray_jobs/train.py", "c.yaml", f"output={tmp_path / 'run'}", "scale.workers=2", options=options)
+    job = submit(work, "train", "c.yaml", f"output={tmp_path / 'run'}", "scale.workers=2", options=options)
     assert job.returncode == 0 and "step 15/15  loss" in job.stdout and "Traceback" not in job.stdout, job.stdout
     assert_same_curve(tmp_path / "run", tmp_path / "local")
     assert json.loads((tmp_path / "run/summary.json").read_text())["engine"] == "ray"
@@ -88,7 +89,7 @@ def test_a_job_trains_from_and_to_s3_and_one_machine_goes_on_with_it(submit, s3,
     raymill.train(tiny.config(tmp_path / "data", tmp_path / "local"))
     (work := tmp_path / "work").mkdir()
     config = write_config(work / "c.yaml", tiny.config("s3://bucket/my corpus", "s3://bucket/run"))
-    job = submit(work, "ray_jobs/train.py", "c.yaml", "train.max_steps=4")
+    job = submit(work, "train", "c.yaml", "train.max_steps=4")
     assert job.returncode == 0, job.stdout
     resumed = command("train", config, env=env)
     assert "resuming from step 4" in resumed.stderr and resumed.returncode == 0, resumed.stderr
@@ -104,8 +105,23 @@ def test_a_job_sweeps(submit, tmp_path):
     (work := tmp_path / "work").mkdir()
     config = regression.values(work, "unused") | {"output": str(tmp_path / "sweep"), "data": {"path": "points.json"}}
     write_config(work / "c.yaml", config | {"sweep": {"space": {"train.lr": [1e-9, 1e-2]}, "search": "grid"}})
-    job = submit(work, "ray_jobs/sweep.py", "c.yaml")
+    job = submit(work, "sweep", "c.yaml")
     assert job.returncode == 0 and "best: trial 2  train.lr=0.01" in job.stdout, job.stdout
+
+
+def test_the_rayjob_has_kuberays_fields_and_valid_pods():
+    job = read_values(ROOT / "ray_jobs/rayjob.yaml")
+    spec, cluster = job["spec"], job["spec"]["rayClusterSpec"]
+    # The names are those of RayJobSpec, RayClusterSpec and its groups in KubeRay's ray.io/v1.
+    assert (job["apiVersion"], job["kind"]) == ("ray.io/v1", "RayJob")
+    assert spec.keys() <= {"entrypoint", "backoffLimit", "shutdownAfterJobFinishes", "runtimeEnvYAML", "rayClusterSpec"}
+    assert cluster.keys() <= {"rayVersion", "authOptions", "headGroupSpec", "workerGroupSpecs"}
+    assert cluster["authOptions"] == {"mode": "token"} and cluster["rayVersion"] == ray.__version__
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        assert group.keys() <= {"groupName", "replicas", "minReplicas", "maxReplicas", "rayStartParams", "template"}
+        assert all(isinstance(value, str) for value in group["rayStartParams"].values())
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, **group["template"]}
+        kubernetes_validate.validate(pod, "1.37", strict=True)
 
 
 def test_cluster_yaml_meets_rays_schema_and_opens_no_port():

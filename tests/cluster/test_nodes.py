@@ -114,6 +114,31 @@ def test_a_slow_consumer_of_ten_times_the_store_spills_nothing(cluster, tmp_path
     assert size <= peak < store and stats.spilled_bytes_total == 0
 
 
+def test_a_slow_decoder_runs_on_a_node_of_its_own_until_that_is_lost(cluster, tmp_path):
+    """A worker's share of a step takes three times as long to decode as to train, so two readers could not keep up."""
+
+    class AddsReaders(raymill.Callback):
+        def on_start(self, run):
+            (
+                tmp_path / "placed"
+            ).touch()  # all nodes here are alike, so the readers' comes once the workers have theirs
+            wait_for((tmp_path / "added").exists)
+
+    keys = "scale.workers=2", "model.pause=0.4", "data.decoding=0.3", "data.val_examples=4", "train.epochs=12"
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(raymill.train, values(tmp_path, "run", *keys), callbacks=[AddsReaders()])
+        wait_for(lambda: (tmp_path / "placed").exists() or run.done())
+        readers = cluster.add_node(**NODE | {"num_cpus": 8})
+        (tmp_path / "added").touch()
+        wait_for(lambda: logged_steps(tmp_path / "run") > 25 or run.done())
+        nodes = (tmp_path / "points.json.nodes").read_text().split()
+        cluster.remove_node(readers, allow_graceful=False)
+        run.result()
+    assert len(nodes) - nodes.count(readers.node_id) == 8  # the first step
+    raymill.train(values(tmp_path, "local", *keys[-2:], "scale.engine=local"))
+    assert_same_curve(tmp_path / "run", tmp_path / "local")
+
+
 def test_a_folder_that_a_node_cannot_see_is_refused(cluster, tmp_path):
     # All nodes here share one disk, so the folder is made another's: it holds a token that is not the driver's.
     with (

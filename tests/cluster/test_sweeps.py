@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -31,17 +32,21 @@ def table(folder):
         return list(csv.DictReader(file))
 
 
-def test_a_killed_sweep_resumes_without_repeating_a_trial(tmp_path):
-    config = values(tmp_path, "model.pause=0.05", "train.checkpoint_every=2", rungs=[], trials=5, concurrency=2)
-    write_config(tmp_path / "c.yaml", config | {"output": "sweep", "data": {"path": "points.json"}})
-    process = subprocess.Popen([RAYMILL, "sweep", "c.yaml"], cwd=tmp_path, stderr=subprocess.DEVNULL)
+def kill_at(entry, config, folder):
+    write_config(folder / "c.yaml", config | {"output": "sweep", "data": {"path": "points.json"}})
+    process = subprocess.Popen([RAYMILL, "sweep", "c.yaml"], cwd=folder, stderr=subprocess.DEVNULL)
     try:
-        wait_for((tmp_path / "sweep/trials/0003/checkpoints/step-00000004").exists, process)
+        wait_for((folder / entry).exists, process)
     finally:
         for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 member.send_signal(signal.SIGKILL)
         process.wait()
+
+
+def test_a_killed_sweep_resumes_without_repeating_a_trial(tmp_path):
+    config = values(tmp_path, "model.pause=0.05", "train.checkpoint_every=2", rungs=[], trials=5, concurrency=2)
+    kill_at("sweep/trials/0003/checkpoints/step-00000004", config, tmp_path)
     done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("sweep/trials/*/model/*")}
     result = command("sweep", "c.yaml", cwd=tmp_path)
     assert result.stdout.startswith("finished: 5 finished\nbest: trial "), result.stderr
@@ -83,6 +88,47 @@ class TestOnOneRay:
             raymill.sweep(values(tmp_path))
         assert len(list(root.glob("trials/*"))) == 7
         assert raymill.evaluate(root)["val_loss"] == pytest.approx(summary["val_loss"])
+
+    def test_a_killed_pbt_sweep_ends_as_an_unbroken_one_and_its_winner_replays(self, tmp_path):
+        space = {"train.lr": {"loguniform": [1e-5, 1e-2]}, "train.clip": [0.1, 1, None], "model.width": [8, 9]}
+        settings = {"space": space, "search": "random", "trials": 4, "scheduler": "pbt", "rungs": [0.2, 0.4, 0.6, 0.8]}
+        config, root = values(tmp_path, "model.pause=0.02", **settings, concurrency=1), tmp_path / "sweep"
+        kill_at("sweep/trials/0003/checkpoints/step-00000012", config, tmp_path)
+        summary = raymill.sweep(config)
+        unbroken = raymill.sweep(config, [f"output={tmp_path / 'unbroken'}", "sweep.concurrency=2"])
+        assert summary == unbroken and summary["trials"] == {"finished": 4}
+        history, wanted = ((folder / "rungs/generations.json").read_text() for folder in (root, tmp_path / "unbroken"))
+        assert history == wanted and len(generations := json.loads(history)["generations"]) == 4
+        for generation in generations:
+            ranked = [int(number) for number in sorted(losses := generation["val_loss"], key=losses.get)]
+            assert {copy["trial"] for copy in generation["copies"]} == set(ranked[2:])
+            assert {copy["parent"] for copy in generation["copies"]} <= set(ranked[:2])
+        assert "- step: " in (root / "best.yaml").read_text()
+        assert raymill.train(root / "best.yaml", ["scale.engine=local"])["val_loss"] == summary["val_loss"]
+        assert_same_curve(root / "best", root / "trials" / summary["best_trial"], tolerance=0)
+
+    def test_pbt_replaces_trials_that_fail(self, tmp_path):
+        space = {"model.fault": ["death", "nan", "", "none"], "train.lr": [1e-2]}
+        config = values(tmp_path, "scale.restarts=0", space=space, scheduler="pbt", rungs=[0.6], concurrency=2)
+        assert raymill.sweep(config)["trials"] == {"finished": 4}
+        assert {trial["model.fault"] for trial in table(tmp_path)} == {"", "none"}
+
+    def test_a_sweep_of_release_0_1_resumes_to_the_table_that_it_would_have_had(self, tmp_path, monkeypatch):
+        """Trial 2 was pruned, and trial 3 interrupted. Only the stored rungs can get trial 3 pruned."""
+        monkeypatch.chdir(shutil.copytree(Path(regression.__file__).with_name("stored") / "sweep-1", tmp_path / "copy"))
+        raymill.sweep("sweep.yaml")
+        for ours, theirs in zip(table(Path()), table(Path("unbroken")), strict=True):
+            assert (ours["status"], ours["steps"]) == (theirs["status"], theirs["steps"])
+            assert float(ours["val_loss"]) == pytest.approx(float(theirs["val_loss"]), rel=1e-5)
+
+    def test_trials_share_a_datasets_shards(self, tmp_path):
+        lines = ray.data.from_items([{"text": f"line {number} " * 9} for number in range(40)])
+        config = {"recipe": "gpt", "output": tmp_path / "sweep", "model": {"layers": 1}, "train": {"max_steps": 2}}
+        config |= {"generate": {"length": 1}, "sweep": {"space": {"train.lr": [1e-2, 1e-3]}, "concurrency": 1}}
+        raymill.sweep(config, datasets={"train": lines})
+        assert list(tmp_path.rglob("rows-*")) == [tmp_path / "sweep/dataset_shards/train/rows-00000.jsonl"]
+        with pytest.raises(raymill.InputError, match="has changed"):
+            raymill.sweep(config, datasets={"train": lines.limit(39)})
 
     def test_a_metric_that_no_trial_gives_ends_the_sweep_and_may_be_corrected(self, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)

@@ -6,13 +6,12 @@ import pytest
 import regression
 from hypothesis import given
 from hypothesis import strategies as st
-from ray.tune.schedulers.async_hyperband import _Bracket
-from raymill.callbacks.pruning import Rungs
 
 import raymill
 from raymill.api.sweep_requests import read_sweep
+from raymill.cluster.schedulers import Asha
 from raymill.config.sweep import Sweep
-from raymill.sweeps.folder import Trial
+from raymill.sweeps.folder import SweepFolder, Trial
 from raymill.sweeps.space import Space
 
 
@@ -53,12 +52,14 @@ def test_optuna_closes_in(mode, sign):
     assert min(map(distance, points)) < 0.2
 
 
-@given(st.lists(st.integers(0, 50), max_size=12), st.sampled_from([2, 4]), st.sampled_from(["min", "max"]))
-def test_a_rung_decides_as_ray_tunes_asha(tmp_path_factory, results, factor, mode):
-    folder, bracket = str(tmp_path_factory.mktemp("rungs")), _Bracket(1, 1, factor, 0)
+@given(st.lists(st.integers(0, 50), max_size=12), st.sampled_from([0.25, 0.5]), st.sampled_from(["min", "max"]))
+def test_asha_keeps_the_better_share_and_remembers_a_rung_through_a_resume(tmp_path_factory, results, keep, mode):
+    folder, pruned = SweepFolder(str(tmp_path_factory.mktemp("sweep")), "m", mode), []
+    sweep, losses = Sweep(space={"a": [1]}, metric="m", keep=keep), np.array(results) * (1 if mode == "min" else -1)
     for number, value in enumerate(results):
-        wanted = bracket.on_result(SimpleNamespace(trial_id=number), 1, value if mode == "max" else -value)
-        assert Rungs(folder, str(number), (0.5,), 1 / factor, "m", mode).passes(0.5, value) == (wanted == "CONTINUE")
+        asha = Asha(sweep, mode, folder, pruned.append)
+        asha.on_trial_result(None, SimpleNamespace(config={"number": number}), {"rung": 0.25, "m": value})
+    assert pruned == [n for n in range(1, len(results)) if losses[n] > np.quantile(losses[:n], keep)]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,8 @@ def test_a_rung_decides_as_ray_tunes_asha(tmp_path_factory, results, factor, mod
         ({"space": {"data.text_column": ["a", "b"]}}, "different data"),
         ({"space": {"train.lr": {"uniform": [1, 2]}}, "search": "grid"}, "a grid needs"),
         ({"space": {"seed": {"randint": [0, 10**9]}}, "search": "grid"}, "a sweep may have"),
+        ({"space": {"seed": [1, 2]}, "scheduler": "pbt"}, "pbt needs one of train.lr"),
+        ({"space": {"train.lr": [1, 2]}, "scheduler": "pbt", "rungs": []}, "some rungs"),
         ({"space": {"scale.workers": [1, 2]}}, "cannot be swept"),
         ({"space": {"data.val_fraction": [0.1, 0.2]}}, "different data"),
         ({"space": {"seed": [1]}, "metric": "val_los"}, "choose from val_loss"),
