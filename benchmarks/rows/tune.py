@@ -122,7 +122,9 @@ class ReportClock(raymill.Callback):
         reports, spent, began = run.job.callbacks[-1], {"hooks": 0.0, "threads": 0.0}, time.perf_counter()
 
         def timed(owner: Any, name: str, clock: Any, account: str) -> None:
-            def wrapper(*arguments: Any, inner: Any = getattr(owner, name), **options: Any) -> Any:
+            inner = getattr(owner, name)
+
+            def wrapper(*arguments: Any, **options: Any) -> Any:
                 start, result = clock(), inner(*arguments, **options)
                 spent[account] += clock() - start
                 if name == "on_end":
@@ -150,7 +152,7 @@ def reporting(setting: Setting, reports: bool) -> Iterator[Sample]:
             with tempfile.NamedTemporaryFile() as file:
                 loss = raymill.torch_trainer(values, callbacks=[ReportClock(file.name)]).fit().metrics["val_loss"]
                 spent = json.load(file)
-            note = f"of {spent['run']:.0f} s, {spent['hooks']:.2f} s in its hooks and {spent['threads']:.2f} s in its threads"
+            note = f"of {spent['run']:.0f} s, {spent['hooks']:.2f} s in hooks, {spent['threads']:.2f} s in threads"
         yield Sample(time.perf_counter() - began, 1000, loss, note)
 
 

@@ -119,9 +119,7 @@ def test_a_slow_decoder_runs_on_a_node_of_its_own_until_that_is_lost(cluster, tm
 
     class AddsReaders(raymill.Callback):
         def on_start(self, run):
-            (
-                tmp_path / "placed"
-            ).touch()  # all nodes here are alike, so the readers' comes once the workers have theirs
+            (tmp_path / "placed").touch()  # all nodes here are alike, so theirs comes once the workers are placed
             wait_for((tmp_path / "added").exists)
 
     keys = "scale.workers=2", "model.pause=0.4", "data.decoding=0.3", "data.val_examples=4", "train.epochs=12"

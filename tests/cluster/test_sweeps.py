@@ -98,9 +98,10 @@ class TestOnOneRay:
         unbroken = raymill.sweep(config, [f"output={tmp_path / 'unbroken'}", "sweep.concurrency=2"])
         assert summary == unbroken and summary["trials"] == {"finished": 4}
         history, wanted = ((folder / "rungs/generations.json").read_text() for folder in (root, tmp_path / "unbroken"))
-        assert history == wanted and len(generations := json.loads(history)["generations"]) == 4
+        generations = json.loads(history)["generations"]
+        assert history == wanted and len(generations) == 4
         for generation in generations:
-            ranked = [int(number) for number in sorted(losses := generation["val_loss"], key=losses.get)]
+            ranked = list(map(int, sorted(generation["val_loss"], key=generation["val_loss"].get)))
             assert {copy["trial"] for copy in generation["copies"]} == set(ranked[2:])
             assert {copy["parent"] for copy in generation["copies"]} <= set(ranked[:2])
         assert "- step: " in (root / "best.yaml").read_text()
