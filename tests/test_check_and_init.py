@@ -92,7 +92,7 @@ def test_a_command_that_has_imported_torch_ends_with_its_own_last_line(tmp_path)
 def test_the_processes_that_index_and_read_import_no_torch(tmp_path):
     script = """
 import importlib, pkgutil, sys
-import raymill.cluster.stream, raymill.cluster.mailbox, raymill.prepare.seq2seq, raymill.sources
+import raymill.cluster.stream, raymill.cluster.mailbox, raymill.cluster.shards, raymill.prepare.seq2seq, raymill.sources
 for module in pkgutil.walk_packages(raymill.sources.__path__, "raymill.sources."):
     importlib.import_module(module.name)
 from raymill.sources.chats import load_labeller

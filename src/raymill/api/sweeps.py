@@ -8,10 +8,9 @@ from functools import partial
 from typing import Any
 
 from raymill import storage
-from raymill.api.loading import with_start
 from raymill.api.signals import stop_requests
 from raymill.api.sweep_requests import Request, check_same_sweep, first_that_works, read_sweep
-from raymill.api.training import describe, index, mapper_for, recording_failure
+from raymill.api.training import describe, index_for_trials, mapper_for, recording_failure
 from raymill.callbacks import defaults, trackers
 from raymill.callbacks.tune import AtRungs, missing_metric
 from raymill.config.loading import ConfigSource, to_yaml
@@ -55,16 +54,11 @@ class _Driver:
         return bool(self._unfinished) or len(self._folder.trials) < self._space.trials
 
     def index(self, point: Point) -> str:
-        """Fills the shared cache, so that trials which start together do not each do it."""
+        """The fingerprint of a point's data."""
         recipe = self._request.at(point)
         key = repr((recipe.config.data, getattr(recipe.config.model, "name", None), recipe.config.model.init_from))
         if key not in self._fingerprints:
-            try:
-                job, indexer = index(
-                    with_start(recipe, self._folder.root), recipe.config.data.cache, self._mapper, self._version
-                )
-            finally:
-                self._folder.root.forget_start()
+            job, indexer = index_for_trials(recipe, self._folder.root, self._mapper, self._version)
             if not job.corpus.val:
                 raise InputError("a sweep needs validation data: set data.val_path or data.val_fraction")
             for notice in (*indexer.all_notices(), describe(job).rpartition(";")[0]):

@@ -33,10 +33,10 @@ from raymill.run.folder import FINISHED, RunFolder, asset_hashes
 def mapper_for(config: Config, stack: ExitStack) -> Mapper:
     """What runs the index's tasks in parallel. It joins the cluster, if any, and refuses workers that cannot fit."""
     if uses_ray(config.scale) and on_cluster():
-        from raymill.cluster import resources, session, training
+        from raymill.cluster import pool, resources, session
 
         resources.place(config.scale, stack.enter_context(session.connect()))
-        return training.map_in_tasks
+        return pool.map_in_tasks
     hardware.check_room(config.scale.device, config.scale.workers)
     return map_in_processes
 
@@ -46,6 +46,16 @@ def index(
 ) -> tuple[Job, Indexer]:
     indexer = Indexer(cache, mapper, recipe.config.data.skip_bad, version=version)
     return job_of(recipe, indexer), indexer
+
+
+def index_for_trials(
+    recipe: Recipe[Any, Any], root: RunFolder, mapper: Mapper = map_in_processes, version: int = VERSION
+) -> tuple[Job, Indexer]:
+    """Fills the shared cache, so that trials which start together do not each do it."""
+    try:
+        return index(with_start(recipe, root), recipe.config.data.cache, mapper, version)
+    finally:
+        root.forget_start()
 
 
 def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:

@@ -14,7 +14,7 @@ import torch
 
 from raymill import process, storage
 from raymill.api.sweep_requests import Template
-from raymill.api.training import prepare_run
+from raymill.api.training import index_for_trials, prepare_run
 from raymill.callbacks import defaults, trackers
 from raymill.callbacks.tune import AtEvaluations, AtRungs
 from raymill.cluster import resources, training
@@ -202,6 +202,8 @@ def trainable(
     root.check_free_or_run()
     with lock.own(root.location):
         template.datasets.store(base, bool(storage.list_names(root / "trials")), notify)
+        with suppress(InputError):  # `param_space` may mend it; else each trial says it
+            index_for_trials(template.at({}), root)
 
     def request(point: Result) -> list[dict[str, float]]:
         with blame("param_space"):

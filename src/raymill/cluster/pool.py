@@ -1,17 +1,31 @@
-"""Work that needs a loaded model, spread over a Ray Data actor pool."""
+"""Work spread over the cluster: in tasks, or if it needs a loaded model, in a Ray Data actor pool."""
 
 import logging
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
 
 import pyarrow as pa
 import ray.data  # now, as importing it resets the level of its log
 
+from raymill.cluster import in_trial
 from raymill.cluster.resources import Placement
 from raymill.cluster.session import secrets_for_workers
-from raymill.errors import InputError
+from raymill.data.index import map_in_processes
+from raymill.errors import InputError, RaymillError
 
 # Does one table's work, and returns the number of its rows.
 type Worker = Callable[[pa.Table], int]
+
+
+def map_in_tasks(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
+    """Indexing on a cluster. A head without CPUs, or with all of them taken, does the work itself."""
+    if in_trial() or ray.available_resources().get("CPU", 0) < 1:
+        return map_in_processes(calls)
+    task = ray.remote(lambda call: call())
+    try:
+        return ray.get([task.remote(call) for call in calls])
+    except ray.exceptions.RayTaskError as error:
+        raise (error.cause if isinstance(error.cause, RaymillError | OSError) else error) from None
 
 
 class _Actor:

@@ -19,7 +19,7 @@ from ray.data.block import BlockAccessor
 
 from raymill import storage
 from raymill.cluster import in_trial
-from raymill.cluster.training import map_in_tasks
+from raymill.cluster.pool import map_in_tasks
 from raymill.config import Config
 from raymill.errors import InputError, blame, refuse_newer
 from raymill.formats import tfrecord

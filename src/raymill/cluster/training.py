@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -19,13 +19,12 @@ import ray.train.torch
 import torch
 
 from raymill import process
-from raymill.cluster import in_trial, private, reports
+from raymill.cluster import private, reports
 from raymill.cluster.mailbox import POLL_SECONDS, Question, ask, open_mailbox, stop_orders
 from raymill.cluster.reservations import Reservation
 from raymill.cluster.resources import Placement
 from raymill.cluster.session import FIT_THREAD, Session, secrets_for_workers
 from raymill.cluster.stream import stream
-from raymill.data.index import map_in_processes
 from raymill.engine import changes, hardware
 from raymill.engine.callback import Order, Report, broadcast
 from raymill.engine.distributed import World
@@ -39,17 +38,6 @@ _WAITING_NOTICE_SECONDS = 60
 _START_PATIENCE_SECONDS, _GROWTH_PATIENCE_SECONDS = 3, 60
 _WAITING, _NOT_STARTED = "waiting for room for the workers", "stopped before the workers had started"
 _FINAL = InputError, Diverged, Interrupted  # starting the workers again would not change these
-
-
-def map_in_tasks(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
-    """Indexing on a cluster. A head without CPUs, or with all of them taken, does the work itself."""
-    if in_trial() or ray.available_resources().get("CPU", 0) < 1:
-        return map_in_processes(calls)
-    task = ray.remote(lambda call: call())
-    try:
-        return ray.get([task.remote(call) for call in calls])
-    except ray.exceptions.RayTaskError as error:
-        raise (error.cause if isinstance(error.cause, RaymillError | OSError) else error) from None
 
 
 def _lost_contact(error: Exception) -> bool:
