@@ -25,10 +25,17 @@ def write_split(setting: Setting) -> None:
 
 
 def config(setting: Setting, **train: Any) -> dict[str, Any]:
-    """gpt's default shape, on bytes."""
+    """Two of gpt's default layers, on bytes."""
     data = {"path": setting.scratch / "train.txt", "val_path": setting.scratch / "val.txt", "merges": 0}
     output = setting.scratch / f"run-{time.monotonic_ns()}"
-    return {"recipe": "gpt", "output": output, "data": data, "train": train, "generate": {"length": 1}}
+    return {
+        "recipe": "gpt",
+        "output": output,
+        "data": data,
+        "model": {"layers": 2},
+        "train": train,
+        "generate": {"length": 1},
+    }
 
 
 def our_sweep(setting: Setting, optimizer: str) -> Iterator[Sample]:
@@ -72,7 +79,7 @@ def trainer_trial(point: dict[str, float], folder: Path) -> None:
             tune.report({"step": state.global_step, "val_loss": metrics["eval_loss"], "at": time.time()})
 
     torch.manual_seed(0)
-    shape = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 6, "head_dim": 12, "vocab_size": 257}
+    shape = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 12, "vocab_size": 257}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "tie_word_embeddings": True, "use_cache": False}
     arguments = transformers.TrainingArguments(
         ".",

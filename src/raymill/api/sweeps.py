@@ -16,7 +16,7 @@ from raymill.callbacks.tune import AtRungs, missing_metric
 from raymill.config.loading import ConfigSource, to_yaml
 from raymill.data.fingerprints import Mapper
 from raymill.data.index import version_of
-from raymill.engine.callback import Callback
+from raymill.engine.callback import Callback, Report
 from raymill.errors import InputError, Interrupted, RaymillError, blame
 from raymill.reporting.page import write_report
 from raymill.run import lock
@@ -32,7 +32,7 @@ class _Driver:
 
     def __init__(self, request: Request, space: Space, folder: SweepFolder, board: Board, mapper: Mapper) -> None:
         self._request, self._space, self._folder, self._board, self._mapper = request, space, folder, board, mapper
-        self.sweep, self.mode, self.rungs, self.hear = request.sweep, folder.mode, folder, board.progress
+        self.sweep, self.mode, self.rungs = request.sweep, folder.mode, folder
         self._version = version_of(folder.root.read_summary().get("first_fingerprint"))
         self._fingerprints: dict[str, str] = {}
         self._generations = Generations(folder, self.sweep) if self.sweep.scheduler == "pbt" else None
@@ -108,6 +108,10 @@ class _Driver:
         self._generations.end(values, copies)
         self._folder.write_table()
         self._board.evolved(self.generation - 1, values, {number: parent for number, (parent, _) in copies.items()})
+
+    def hear(self, number: int, report: Report) -> None:
+        if not (self.generation > 1 and any(notice.startswith("resuming from") for notice in report.notices)):
+            self._board.progress(number, report)
 
     def died(self, number: int) -> None:
         trial = self._folder.trials[number - 1]

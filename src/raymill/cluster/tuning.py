@@ -60,6 +60,10 @@ class _Trial(Trial):
     shared: "ray.ObjectRef[tuple[Runner, dict[str, str], Any]]"  # in the object store, and not in Tune's files
     config: Result
 
+    def __post_init__(self) -> None:
+        for name in ("ray.tune", "ray.train"):  # they would tell the user of each empty checkpoint
+            logging.getLogger(name).setLevel(logging.WARNING)
+
     def run(self, ask: Callable[[Result], Order]) -> Result:
         (runner, secrets, mailbox), number = ray.get(self.shared), self.config["number"]
         os.environ.update(secrets)
