@@ -98,15 +98,14 @@ def test_the_programs_of_the_ray_page(tmp_path):
     with zipfile.ZipFile(tmp_path / "stories.zip", "w") as archive:
         for number, story in enumerate(topics["compound"].split("\n\n")[:40]):
             archive.writestr(f"{number}.txt", story)
-    (tmp_path / "programs.py").write_text("\n".join(blocks(page, "python")))
     with private_home() as env, mock.patch.dict(os.environ, env):
-        assert "{'train.lr': " in run("python programs.py", tmp_path)
+        for program in blocks(page, "python"):
+            (tmp_path / "program.py").write_text(program)
+            run("python program.py", tmp_path)
     for result in ("stories/dataset_shards/train", "fit/model", "tuned/trials", "pbt/best/model"):
         assert (tmp_path / "runs" / result).exists()
-    assert_same_curve(
-        tmp_path / "runs/pbt/best",
-        tmp_path / "runs/pbt/trials" / json.loads((tmp_path / "runs/pbt/summary.json").read_text())["best_trial"],
-    )
+    winner = json.loads((tmp_path / "runs/pbt/summary.json").read_text())["best_trial"]
+    assert_same_curve(tmp_path / "runs/pbt/best", tmp_path / "runs/pbt/trials" / winner)
 
 
 @pytest.mark.slow

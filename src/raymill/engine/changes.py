@@ -22,7 +22,7 @@ class _Watch(Callback):
         self._train, self._passed = train, len(train.changes_before(step + 1))
 
     def on_step(self, run: Run) -> None:
-        if len(self._train.changes_before(run.step + 1)) != self._passed and run.step < run.steps:
+        if len(self._train.changes_before(run.step + 1)) != self._passed and run.step < run.steps and not run.pruned:
             run.save_and_wait()
             raise _Changed(run.step)
 
