@@ -7,7 +7,9 @@ from raymill.engine.callback import Callback
 from raymill.errors import InputError, RaymillError
 
 if TYPE_CHECKING:
-    from raymill.api.models import evaluate, export, generate
+    from raymill.api.comparing import report
+    from raymill.api.generating import generate, predict
+    from raymill.api.models import evaluate, export
     from raymill.api.sweeps import sweep
     from raymill.api.training import torch_trainer, train
     from raymill.api.trials import trainable
@@ -22,7 +24,9 @@ _HOMES = {
     "trainable": "api.trials",
     "sweep": "api.sweeps",
     "evaluate": "api.models",
-    "generate": "api.models",
+    "generate": "api.generating",
+    "predict": "api.generating",
+    "report": "api.comparing",
     "export": "api.models",
     "read_zips": "cluster.datasets",
     "read_npz": "cluster.datasets",
@@ -37,9 +41,11 @@ __all__ = [
     "evaluate",
     "export",
     "generate",
+    "predict",
     "read_npz",
     "read_tfrecords",
     "read_zips",
+    "report",
     "sweep",
     "torch_trainer",
     "train",

@@ -88,11 +88,12 @@ def chat(number):
     "recipe, record",
     [
         ("sft", chat),
+        ("dpo", lambda number: {"prompt": f"{number} + 1", "chosen": str(number + 1), "rejected": str(number)}),
         ("gpt", lambda number: {"text": f"Ünïcode line {number}\n" * (1 + number % 3)}),
         ("lora", lambda number: {"input_ids": list(range(number, number + 3 + number % 7))}),
     ],
 )
-def test_chats_text_and_token_ids(recipe, record, tmp_path):
+def test_chats_preferences_text_and_token_ids(recipe, record, tmp_path):
     records = {"train": list(map(record, range(30))), "val": list(map(record, range(30, 36)))}
     model = {"layers": 1} if recipe == "gpt" else {"name": str(tiny.pretrained(tmp_path / "base"))}
     config = {"recipe": recipe, "model": model, "train": {"max_steps": 3}, "generate": {"length": 1}}

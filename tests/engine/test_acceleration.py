@@ -26,9 +26,10 @@ import raymill
 from raymill.api.loading import load_recipe
 from raymill.api.training import index
 from raymill.data.loading import Loader, ahead
-from raymill.engine import compiling, cuda_graphs
+from raymill.engine import compiling, cuda_graphs, self_check
 from raymill.engine.distributed import World
 from raymill.engine.train_step import TrainStep
+from raymill.objectives.next_token import Logits, cross_entropy
 from raymill.ops import attention
 
 CASES = [*five.RECIPES, "multipack with flash", "lora with flash"]
@@ -175,11 +176,27 @@ def test_a_compiler_that_fails_or_errs_is_turned_off(backward, message, plain, m
 
 def test_flash_attention_that_errs_is_turned_off(plain, monkeypatch, tmp_path, capsys):
     config, flash = plain("multipack"), attention._flash
-    monkeypatch.setattr(attention, "_flash", lambda *inputs: flash(*inputs[:-1], (-1, -1)))  # it sees ahead
+    sees_ahead = {"window_size": (-1, -1)}
+    monkeypatch.setattr(attention, "_flash", lambda *inputs, **options: flash(*inputs, **options | sees_ahead))
     with cuda_on_cpu.flash_attention(monkeypatch), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         assert_falls_back(
             config, tmp_path, capsys, "flash_attention", "flash attention is turned off: its result is wrong"
         )
+
+
+def test_a_card_without_kernels_is_told_which_torch_has_them(monkeypatch):
+    monkeypatch.setattr(torch, "ones", Mock(side_effect=RuntimeError("no kernel image is available")))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    with pytest.raises(raymill.RaymillError, match=r"no kernel image .* sm_70, .*cu126"):
+        self_check.check_gpu(World(torch.device("cpu")))
+
+
+def test_in_fp16_the_head_s_gradient_may_pass_the_largest_number():
+    head, hidden = torch.zeros(2, 8, requires_grad=True), torch.full((4096, 8), 64.0)
+    with torch.autocast("cpu", torch.float16):
+        cross_entropy(Logits(hidden, [head]), torch.ones(4096, dtype=torch.int64))[0].backward()
+    assert head.grad[:, 0].tolist() == [4096 * 32, -4096 * 32]
 
 
 def test_a_mixture_of_experts_runs_as_it_is_and_says_so(plain, recordings, tmp_path, capsys):

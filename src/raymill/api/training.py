@@ -28,6 +28,7 @@ from raymill.reporting.page import write_report
 from raymill.run import lock
 from raymill.run.checkpoints import Checkpoint
 from raymill.run.folder import FINISHED, RunFolder, asset_hashes
+from raymill.run.model_card import write_card
 
 
 def mapper_for(config: Config, stack: ExitStack) -> Mapper:
@@ -66,6 +67,7 @@ def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
     data, corpus = recipe.config.data, recipe.index(indexer)
     if not len(corpus.train):
         cause = f"; the first bad record: {indexer.skipped[0]}" if indexer.skipped else ""
+        cause += "".join(f"; {notice}" for notice in indexer.notices)
         raise InputError(f"data.path: {data.path} holds no examples to train on{cause}")
     indexer.places = splits.outcome(indexer, data)
     indexer.notices.insert(0, splits.describe(indexer.places))
@@ -132,6 +134,7 @@ def _complete_results(folder: RunFolder, say: Callable[[str], None]) -> None:
         checkpoint = final_checkpoint(folder)
         with folders.writing(folder.model) as staging:
             save_checkpoint(folder, checkpoint, staging, exactly=False)
+            write_card(staging, load_recipe(folder.config).config, folder.read_summary())
         say(f"{folder.model} was missing, and is written again from the checkpoint of step {checkpoint.step}")
     if not storage.exists(folder / "report.html"):
         write_report(folder)

@@ -11,7 +11,7 @@ from raymill.engine import hardware
 from raymill.engine.distributed import World
 from raymill.errors import RaymillError
 from raymill.ops import attention
-from raymill.ops.segments import Segments
+from raymill.ops.segments import Branches, Segments
 
 _ALL_REDUCE_TIMEOUT = datetime.timedelta(seconds=60)
 # How far a step's loss and gradient norm may be off. Replays run the same kernels, and compiling rounds otherwise.
@@ -46,14 +46,16 @@ def check_gpu(world: World) -> None:
 
 
 def _attention(device: torch.device, dtype: torch.dtype, window: int | None) -> list[Tensor]:
-    """The result and the gradients, for examples of uneven lengths and heads that share keys."""
+    """The result and the gradients, for examples of uneven lengths, alone and after a shared prefix."""
     lengths, random = np.array([150, 70, 33, 1]), torch.Generator().manual_seed(0)
     *inputs, grad = (
         torch.randn(lengths.sum(), heads, 64, generator=random).to(device, dtype) for heads in (4, 2, 2, 4)
     )
     query, key, value = (part.requires_grad_() for part in inputs)
-    result = attention.attend(query, key, value, Segments(lengths, device), causal=True, window=window)
-    return [part.float() for part in (result, *torch.autograd.grad(result, inputs, grad))]
+    alone, keys = Segments(lengths, device), torch.from_numpy(np.r_[:150, :40, 150:254]).to(device)
+    shared = Branches(alone, Segments(lengths + np.array([0, 40, 0, 0]), device), keys)
+    results = [attention.attend(query, key, value, layout, causal=True, window=window) for layout in (alone, shared)]
+    return [part.float() for result in results for part in (result, *torch.autograd.grad(result, inputs, grad))]
 
 
 @torch.enable_grad()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from raymill.config.gpt import Config, Model
 from raymill.engine.recipe import Batch, Sums
 from raymill.errors import InputError
-from raymill.models.causal.model import CausalLM
+from raymill.models.causal.model import CausalLM, Objective
 from raymill.models.causal.spec import ModelSpec
 from raymill.objectives.load_balancing import switch_loss
 from raymill.ops.cpu import dropout
@@ -70,6 +70,9 @@ class GptModel(CausalLM):
             elif name.endswith(".mlp.gate") and self.packed:
                 layer.register_forward_hook(self._note_routing)
 
+    def shares_prefixes(self, training: bool) -> bool:
+        return super().shares_prefixes(training) and not (training and (self._dropout or not self._static_shapes))
+
     def _drop(self, layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         return dropout(output, self._dropout if layer.training else 0.0)
 
@@ -77,10 +80,10 @@ class GptModel(CausalLM):
         if self._routed is not None:
             self._routed.append(output[0])
 
-    def forward(self, batch: Batch) -> Sums:
+    def forward(self, batch: Batch, objective: Objective | None = None) -> Sums:
         # Only this pass is noted: not the one that gradient checkpointing repeats, nor generation.
         routed = self._routed = list[Tensor]()
-        sums = super().forward(batch)
+        sums = super().forward(batch, objective)
         self._routed = None
         if not (routed and self.training):
             return sums
