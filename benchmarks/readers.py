@@ -10,6 +10,7 @@ from typing import Any
 from clusters import private_home
 
 import raymill
+from raymill.run.metrics import read_columns
 
 NODE = {"num_gpus": 0, "object_store_memory": 150 << 20}
 # A worker's four examples take 1.2 s to decode and 0.4 s to train. Both sleep, as all nodes share this machine's cores.
@@ -27,6 +28,9 @@ class AwaitsReaders(raymill.Callback):
         while not (self.folder / "added").exists():
             time.sleep(0.1)
 
+    def on_step(self, run: Any) -> None:
+        run.log({"waited": run.progress.data_wait_seconds})
+
 
 def main() -> None:
     import ray
@@ -37,17 +41,20 @@ def main() -> None:
     for _ in range(2):
         cluster.add_node(num_cpus=1, **NODE)
     ray.init(cluster.address)
-    for cpus, steps in ((0, 50), (8, 400)):
+    for cpus, steps in ((8, 400), (0, 50)):
         with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(1) as pool:
             config = regression.values(folder := Path(name), "run", *KEYS, f"train.max_steps={steps}")
             run = pool.submit(raymill.train, config, callbacks=[AwaitsReaders(folder)])
             while not ((folder / "placed").exists() or run.done()):
                 time.sleep(0.1)
-            if cpus:
-                cluster.add_node(num_cpus=cpus, **NODE)
+            readers = cpus and cluster.add_node(num_cpus=cpus, **NODE)
             (folder / "added").touch()
-            share, seconds = (run.result()[key] for key in ("data_wait_share", "train_seconds"))
-            print(f"{cpus} CPUs for reading: waited {share:.1%} of {steps} steps in {seconds:.0f} s", flush=True)
+            share, log = run.result()["data_wait_share"], read_columns(f"{folder}/run/metrics.csv")
+            seconds, waited = log["seconds"], log["waited"]
+            later = (waited[-1] - waited[9]) / (seconds[-1] - seconds[9])
+            print(f"{cpus} CPUs: waited {share:.1%} of {seconds[-1]:.0f} s, and {later:.1%} after step 10", flush=True)
+            if readers:
+                cluster.remove_node(readers)
     ray.shutdown()
     cluster.shutdown()
 

@@ -1,5 +1,6 @@
 """`ray.train.report` at evaluations and checkpoints. It is a barrier that can take seconds, so a thread calls it."""
 
+import logging
 import tempfile
 import time
 from collections.abc import Callable
@@ -44,6 +45,7 @@ class TrainReports(Callback):
 
     def on_start(self, run: Run) -> None:
         self._thread = self._thread or ThreadPoolExecutor(1, "raymill-reports")
+        logging.getLogger("ray.train").setLevel(logging.WARNING)  # each worker would print each report
 
     def on_report(self, report: Report) -> None:
         self._row = report.latest_row(self._row)
