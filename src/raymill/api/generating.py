@@ -82,7 +82,7 @@ def _answer_file(run: str, data: str, output: str, overrides: Sequence[str]) -> 
             records = Records(data, scratch, recipe.prompt_columns, but=parts)
         if records.left_out:
             notify(
-                f"--data: {len(records.left_out):,} files hold no records, and are left out, as {records.left_out[0]} is"
+                f"--data: {len(records.left_out):,} files hold no records and are left out, as {records.left_out[0]} is"
             )
         settings = recipe.config.model_dump(mode="json", include={"generate", "data"})
         task = digest((model_fingerprint(str(recipe.start)), fingerprint(records.sources), settings))
