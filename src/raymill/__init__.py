@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from raymill.api.generating import generate, predict
     from raymill.api.models import evaluate, export
     from raymill.api.sweeps import sweep
-    from raymill.api.training import train
+    from raymill.api.training import torch_trainer, train
+    from raymill.api.trials import trainable
     from raymill.cluster.datasets import read_npz, read_tfrecords, read_zips
     from raymill.engine.run_state import Run
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "Run": "engine.run_state",
     "train": "api.training",
+    "torch_trainer": "api.training",
+    "trainable": "api.trials",
     "sweep": "api.sweeps",
     "evaluate": "api.models",
     "generate": "api.generating",
@@ -44,7 +47,9 @@ __all__ = [
     "read_zips",
     "report",
     "sweep",
+    "torch_trainer",
     "train",
+    "trainable",
 ]
 
 
