@@ -21,6 +21,8 @@ from raymill.demos import sft as demo
 from raymill.engine import reference
 from raymill.engine.distributed import World
 from raymill.engine.train_step import TrainStep
+from raymill.run import snapshots
+from raymill.run.folder import RunFolder
 
 DPO = "recipe=dpo", "train.batch_size=6", "train.lr=2e-3"
 PAIRS = [
@@ -181,6 +183,13 @@ def test_a_run_starts_at_its_reference_and_learns_the_preference(values):
     assert rows(run)[0]["train_loss"] == pytest.approx(np.log(2), abs=1e-5)
     assert summary["val_reward_accuracy"] == 1 and summary["val_reward_margin"] > 0.2 and summary["shared_tokens"] > 0.3
     assert raymill.evaluate(run) == pytest.approx({k: v for k, v in summary.items() if k.startswith("val_")}, rel=1e-4)
+
+
+def test_the_last_checkpoint_for_ray_has_the_reference_and_exports_as_the_run_does(values, tmp_path):
+    snapshots.write(RunFolder(run := str(values["output"])), copy := str(tmp_path / "copy"))
+    assert raymill.evaluate(copy) == raymill.evaluate(run)
+    ours, its = (Path(raymill.export(each, tmp_path / name)) for name, each in {"a": copy, "b": run}.items())
+    assert {file.name for file in ours.iterdir()} == {file.name for file in its.iterdir()}
 
 
 def test_small_updates_to_a_16_bit_base_reach_the_saved_model(tmp_path):

@@ -23,9 +23,10 @@ def _copy(source: str, target: str) -> None:
         storage.copy_file(file, copy)
 
 
-def _state_into(run: RunFolder, step: int, target: RunFolder) -> None:
-    best = (Checkpoint.of(run.checkpoints, step).state() or {}).get("progress", {}).get("best_step")
-    steps = sorted({step, best or step})
+def _state_into(run: RunFolder, step: int | None, target: RunFolder) -> None:
+    """What the run began with, which scoring against a reference needs too, and the checkpoint of `step`, if any."""
+    state = step and Checkpoint.of(run.checkpoints, step).state()
+    steps = sorted({step, (state or {}).get("progress", {}).get("best_step")} - {None, 0})
     for entry in (run.start, run.start_pin, run.assets, *(Checkpoint.of(run.checkpoints, n).location for n in steps)):
         _copy(entry, target.location + entry[len(run.location) :])
 
@@ -34,8 +35,7 @@ def write(run: RunFolder, target: str, step: int | None = None) -> None:
     """The checkpoint of `step`, or else the files of `model/`, beside the run's config and summary."""
     if step is None:
         _copy(run.model, target)
-    else:
-        _state_into(run, step, RunFolder(target))
+    _state_into(run, step, RunFolder(target))
     for file in (run.config, run.summary):
         _copy(file, storage.join(target, storage.name(file)))
 

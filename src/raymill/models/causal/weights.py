@@ -92,6 +92,7 @@ def copy_assets(model: CausalLM, folder: Path) -> None:
         spec.ADAPTER,
         spec.NEW_ROWS,
         "export",
+        *("config.yaml", "summary.json", "checkpoints"),  # beside the model in a checkpoint of Ray's
         ".*",
     )
     shutil.copytree(model.assets, folder, ignore=shutil.ignore_patterns(*others), dirs_exist_ok=True)
