@@ -1,6 +1,8 @@
 """Each private part of Ray that raymill uses, so that a release which moves one is noticed here."""
 
 import ast
+import inspect
+import logging
 import os
 import subprocess
 import sys
@@ -36,6 +38,13 @@ def test_found_no_room():
 
     assert private.found_no_room(ray.train.ControllerError(WorkerGroupStartupTimeoutError(2)))
     assert not private.found_no_room(ray.train.ControllerError(ValueError()))
+
+
+def test_silence_reports():
+    from ray.train.v2._internal.execution import context
+
+    private.silence_reports()
+    assert context.logger.level == logging.WARNING and "Reporting training result" in inspect.getsource(context)
 
 
 def test_single_node():

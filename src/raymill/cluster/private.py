@@ -71,6 +71,13 @@ def start_data_statistics() -> Any:
     return get_or_create_stats_actor()
 
 
+def silence_reports() -> None:
+    """Each worker would print each report. That logger is named after its file, so no `LoggingConfig` reaches it."""
+    from ray.train.v2._internal.execution import context
+
+    context.logger.setLevel("WARNING")
+
+
 def found_no_room(error: BaseException | None) -> bool:
     """Whether a `fit` ended because its workers could not be placed in time."""
     from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError

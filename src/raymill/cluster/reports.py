@@ -1,6 +1,5 @@
 """`ray.train.report` at evaluations and checkpoints. It is a barrier that can take seconds, so a thread calls it."""
 
-import logging
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import ray.train.torch
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raymill import storage
+from raymill.cluster import private
 from raymill.cluster.resources import Placement
 from raymill.config import Config
 from raymill.engine.callback import Callback, Report
@@ -45,7 +45,7 @@ class TrainReports(Callback):
 
     def on_start(self, run: Run) -> None:
         self._thread = self._thread or ThreadPoolExecutor(1, "raymill-reports")
-        logging.getLogger("ray.train").setLevel(logging.WARNING)  # each worker would print each report
+        private.silence_reports()
 
     def on_report(self, report: Report) -> None:
         self._row = report.latest_row(self._row)
