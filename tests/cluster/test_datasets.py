@@ -21,6 +21,7 @@ from support import assert_same_curve, rows
 import raymill
 from raymill.cluster import shards
 from raymill.config.loading import read_values
+from raymill.data.files import list_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_session")]
 LOCAL = "scale.engine=local"
@@ -114,11 +115,25 @@ def test_a_changed_dataset_is_noticed_and_other_blocks_are_no_change(tmp_path, c
 
     summary = train(lines)
     (tmp_path / "run/dataset_shards/train/rows-00000.jsonl").unlink()
+    with pytest.raises(raymill.InputError, match=r"another order now, so it cannot replace .*rows-00000"):
+        train(lines[::-1])
     assert train(lines, blocks=7) == summary and "another order" not in capsys.readouterr().err
+    (tmp_path / "run/dataset_shards/train/Thumbs.db").touch()
     assert train(lines[::-1]) == summary and "another order" in capsys.readouterr().err
     with pytest.raises(raymill.InputError, match=r"datasets\['train'\]: has changed since .* its 40 rows"):
         train([*lines[1:], {"text": "line 0"}])
     assert raymill.train(tmp_path / "run/config.yaml") == summary
+
+
+def test_a_run_leaves_the_shards_of_a_tuners_trials_alone(tmp_path):
+    config = {"recipe": "gpt", "output": tmp_path / "run"}
+    files = [{"name": "a.txt", "bytes": b"\xef\xbb\xbfone\r\ntwo\r"}]
+    raymill.trainable(config, datasets={"train": ray.data.from_items(files)})
+    (tmp_path / "run/trials/first").mkdir(parents=True)
+    with pytest.raises(raymill.InputError, match="has changed"):
+        raymill.train(config, datasets={"train": ray.data.from_items(files * 2)})
+    (shard,) = tmp_path.rglob("rows-*")
+    assert json.loads(shard.read_text())["text"] == "one\ntwo\n" and not list_files(str(tmp_path))
 
 
 @pytest.mark.parametrize(

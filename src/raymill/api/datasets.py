@@ -37,14 +37,13 @@ class Datasets:
             set_key(values, f"data.{_KEYS[name]}", storage.join(folder, name))
         return cls(given, storage.resolve(named) if isinstance(named, str | os.PathLike) else None)
 
-    def store(self, config: Config, in_use: bool, say: Callable[[str], None]) -> None:
-        """For the process that holds the output folder. `in_use` says that something was trained on its shards."""
+    def store(self, config: Config, say: Callable[[str], None]) -> None:
+        """For the process that holds the output folder."""
         if not self.given:
             return
         from raymill.cluster import session, shards
 
         with session.connect():
             for name, dataset in self.given.items():
-                folder = storage.join(RunFolder(config.output).shards, name)
-                if notice := shards.store(dataset, name, config, folder, in_use, self.named):
+                if notice := shards.store(dataset, name, config, self.named):
                     say(notice)

@@ -214,7 +214,7 @@ def sweep(
         stack.enter_context(lock.own(root.location))
         folder, earlier = _open(request, space.mode), root.read_summary()
         board = stack.enter_context(closing(Board(folder, space.trials)))
-        request.datasets.store(base, bool(folder.trials), board.say)
+        request.datasets.store(base, board.say)
         driver = _Driver(request, space, folder, board, mapper)
         fingerprint = first_that_works(partial(driver.index, point) for point in space.draws(0))
         root.check_same_data(earlier.get("first_fingerprint", fingerprint), fingerprint)

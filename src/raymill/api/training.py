@@ -233,8 +233,7 @@ def _train(
     with ExitStack() as stack:
         display, mapper = stack.enter_context(closing(ProgressBar())), mapper_for(config, stack)
         owner = stack.enter_context(lock.own(folder.location))
-        in_use = bool(folder.newest_state()) or folder.read_summary().get("status") in FINISHED
-        datasets.store(config, in_use, display.say)
+        datasets.store(config, display.say)
         job = prepare_run(recipe, owner, display.say, mapper, rewind)
         if not isinstance(job, Job):
             return _finished_result(folder, run_config) if run_config else job

@@ -201,7 +201,7 @@ def trainable(
         raise InputError(f"output: {root.location} holds a run or a sweep; choose another folder")
     root.check_free_or_run()
     with lock.own(root.location):
-        template.datasets.store(base, bool(storage.list_names(root / "trials")), notify)
+        template.datasets.store(base, notify)
         with suppress(InputError):  # `param_space` may mend it; else each trial says it
             index_for_trials(template.at({}), root)
 

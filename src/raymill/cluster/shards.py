@@ -9,6 +9,7 @@ import json
 import logging
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, islice
 from typing import Any
@@ -23,6 +24,7 @@ from raymill.cluster.pool import map_in_tasks
 from raymill.config import Config
 from raymill.errors import InputError, blame, refuse_newer
 from raymill.formats import tfrecord
+from raymill.run.folder import FINISHED, RunFolder
 from raymill.sources import rows
 
 FORMAT = 1
@@ -100,43 +102,42 @@ def _files(folder: str) -> dict[str, int]:
     return {storage.name(file.location): file.size for file in storage.list_files(folder)}
 
 
-def _write(dataset: Any, config: Config, folder: str, named: str | None) -> dict[str, Any]:
-    aside = storage.join(storage.parent(folder), ".blocks")
-    try:
-        blocks, identity = _run(dataset, config, aside)
-        kind, *others = sorted({kind for block in blocks for kind in block["kinds"]})
-        if others:
-            raise InputError(f"holds both {kind} and {others[0]}")
-        storage.delete(f"{folder}.json")
-        storage.delete(folder)
-        list(map_in_tasks(list(_cuts(kind, folder, blocks))))
-        rows.finish(kind, folder, sorted({origin or named or "" for block in blocks for origin in block["origins"]}))
-    finally:
-        storage.delete(aside)
-    return identity
+def _write(blocks: list[dict[str, Any]], folder: str, named: str | None) -> None:
+    kind, *others = sorted({kind for block in blocks for kind in block["kinds"]})
+    if others:
+        raise InputError(f"holds both {kind} and {others[0]}")
+    storage.delete(folder)
+    list(map_in_tasks(list(_cuts(kind, folder, blocks))))
+    rows.finish(kind, folder, sorted({origin or named or "" for block in blocks for origin in block["origins"]}))
 
 
-def store(dataset: Any, name: str, config: Config, folder: str, in_use: bool, named: str | None) -> str | None:
-    """Writes the shards, or if they are `in_use`, checks that they are still this Dataset's. May return a notice.
+def store(dataset: Any, name: str, config: Config, named: str | None) -> str | None:
+    """Writes the shards or, if something rests on them, checks that they are still this Dataset's. May give a notice.
 
     `named` is the `data.path` whose place the Dataset takes.
     """
-    manifest = f"{folder}.json"
-    with blame(f"datasets[{name!r}]"):
+    run = RunFolder(config.output)
+    folder, manifest, aside = (storage.join(run.shards, entry) for entry in (name, f"{name}.json", ".blocks"))
+    in_use = run.newest_state() or run.read_summary().get("status") in FINISHED or storage.list_names(run / "trials")
+    with blame(f"datasets[{name!r}]"), ExitStack() as stack:
         if not isinstance(dataset, ray.data.Dataset):
             raise InputError(f"should be a Ray Dataset, not {type(dataset).__name__}")
-        stored = storage.read_json(manifest) if in_use and storage.exists(manifest) else None
+        stored = storage.read_json(manifest) if in_use and storage.exists(manifest) else {}
+        refuse_newer(manifest, stored.get("format", FORMAT), FORMAT)
+        lost = dict(stored.get("files", {}).items() - _files(folder).items())
+        stack.callback(storage.delete, aside)
+        blocks, now = _run(dataset, config, aside if lost or not stored else None)
         if stored:
-            refuse_newer(manifest, stored["format"], FORMAT)
-            now = _run(dataset, config, None)[1]
             if (now["rows"], now["content"]) != (stored["rows"], stored["content"]):
                 raise InputError(
                     f"has changed since {config.output} began on its {stored['rows']:,} rows. Choose another `output`, "
                     "or go on with the stored rows by giving that folder's config.yaml and no `datasets`"
                 )
-            if stored["files"] == _files(folder):
-                moved = now["order"] != stored["order"]
-                return f"datasets[{name!r}] has its rows in another order now; the first is kept" if moved else None
-        identity = _write(dataset, config, folder, named)
-        storage.write_json(manifest, {"format": FORMAT, **identity, "files": _files(folder)})
+            moved = "has its rows in another order now" if now["order"] != stored["order"] else None
+            if not lost:
+                return moved and f"datasets[{name!r}] {moved}; the first is kept"
+            if moved:
+                raise InputError(f"{moved}, so it cannot replace {storage.join(folder, min(lost))}; restore that file")
+        _write(blocks, folder, named)
+        storage.write_json(manifest, {"format": FORMAT, **now, "files": _files(folder)})
     return None

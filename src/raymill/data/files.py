@@ -14,9 +14,9 @@ from raymill.formats.zips import is_litter
 _HUB = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
 RUN_MARK = ".raymill-owner"  # in every run folder, which may lie inside the data folder
 # What raymill writes in a run folder. Whatever else lies there is the user's, and may be data.
-_CACHE_ENTRY = re.compile(r"cache/[0-9a-f]{32}/.*")
+_CACHE_ENTRY = re.compile(r"(cache/[0-9a-f]{32}|dataset_shards)/.*")
 _RUN_ENTRY = re.compile(
-    r"(checkpoints|model(-\d+)?|rungs|dataset_shards|ray_train|tensorboard|wandb|trials/\d{4,})/.*"
+    r"(checkpoints|model(-\d+)?|rungs|ray_train|tensorboard|wandb|trials/\d{4,})/.*"
     r"|export(-\d+)?/[^/]*\.(json|txt|jinja|safetensors|onnx|npy)"
     r"|(config|best)\.yaml|(metrics|trials)\.csv|(summary|profile|trackers|point|data_files|execution)\.json|report\.html"
 )
@@ -80,7 +80,7 @@ def list_files(location: str, whole_runs_hidden: bool = False) -> list[DataFile]
         DataFile(file.location, file.size, file.modified_ns, file.location[start:]) for file in storage.list_files(root)
     ]
     runs = {file.name.removesuffix(RUN_MARK) for file in files if storage.name(file.name) == RUN_MARK}
-    # A command that failed before its run began has written nothing but a cache.
+    # A Tuner's folder, or a command's that failed before its run began, has no summary, but a cache and shards.
     begun = {file.name.removesuffix("summary.json") for file in files if storage.name(file.name) == "summary.json"}
 
     def of_a_run(name: str) -> bool:

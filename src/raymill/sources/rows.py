@@ -50,7 +50,7 @@ def _tokens(data: causal.Data, row: dict[str, Any]) -> tuple[str, bytes]:
     if "bytes" in row and row.keys() <= _UNDECODED:
         if name.suffix.lower() in tables.SUFFIXES:
             raise InputError(f"{name} is a file of records; make a row of each with `flat_map`")
-        row[data.text_column] = row["bytes"]
+        row[data.text_column] = row["bytes"].replace(b"\r\n", b"\n").replace(b"\r", b"\n")  # as files are read
     return RECORDS, _line({key: row[key] for key in row.keys() - ({"path", "bytes"} - {data.text_column})})
 
 
