@@ -118,24 +118,29 @@ class TrainStep(EvalStep):
         """The share of this worker's tokens so far that shared prefixes have spared it."""
         return self._spared / max(self._tokens, 1)
 
-    def stage(self, step: Step[Arrays], shares: bool = True) -> Step[Batch]:
-        """The host's work for a step, which another thread may do."""
+    def _batches(self, step: Step[Arrays]) -> Step[Batch]:
         device, batches = self.world.device, []
-        if shares:
-            step = self.share_prefixes(step, training=True)
-            self._tokens += step.tokens / self.world.size
-            self._spared += sum(
-                len(each["keys"]) - len(each["input_ids"]) for each in step.micro_batches if "keys" in each
-            )
         fills = self.execution.compile or (self._replays and len(step.micro_batches) == 1)
         for arrays in step.micro_batches:
             static = self.recipe.steady(self.model, arrays, device, self.dtype) if fills else None
             batches.append(Batch(static or arrays, device, static is not None))
+        return Step(step.number, batches, step.real, step.examples, step.tokens)
+
+    def stage(self, step: Step[Arrays], shares: bool = True) -> Step[Batch]:
+        """The host's work for a step, which another thread may do."""
+        shared, tokens = self.share_prefixes(step, training=True) if shares else step, step.tokens / self.world.size
+        spared = sum(len(each["keys"]) - len(each["input_ids"]) for each in shared.micro_batches if "keys" in each)
+        staged, device = self._batches(shared), self.world.device
+        # Without flash attention, sharing has no static shapes, which are worth about half of a step.
+        loses = 0 < spared < tokens / 2 and not all(batch.static_shapes for batch in staged.micro_batches)
+        if loses and (plain := self._batches(step)).micro_batches[0].static_shapes:
+            staged, spared = plain, 0
+        self._tokens, self._spared = self._tokens + tokens * shares, self._spared + spared
         if device.type == "cuda":
             with torch.cuda.device(device):  # or pinning would open the first GPU too
-                for batch in batches:
+                for batch in staged.micro_batches:
                     batch.stage()
-        return Step(step.number, batches, step.real, step.examples, step.tokens)
+        return staged
 
     def step(self, step: Step[Batch], lr_factor: float) -> Tensor:
         """Trains on this worker's share. Returns the whole step's loss, its gradient norm, and 1 if it was skipped.
