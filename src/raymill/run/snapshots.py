@@ -25,8 +25,8 @@ def _copy(source: str, target: str) -> None:
 
 def _state_into(run: RunFolder, step: int | None, target: RunFolder) -> None:
     """What the run began with, which scoring against a reference needs too, and the checkpoint of `step`, if any."""
-    state = step and Checkpoint.of(run.checkpoints, step).state()
-    steps = sorted({step, (state or {}).get("progress", {}).get("best_step")} - {None, 0})
+    state = Checkpoint.of(run.checkpoints, step).state() if step else None
+    steps = sorted(n for n in {step, (state or {}).get("progress", {}).get("best_step")} if n)
     for entry in (run.start, run.start_pin, run.assets, *(Checkpoint.of(run.checkpoints, n).location for n in steps)):
         _copy(entry, target.location + entry[len(run.location) :])
 
