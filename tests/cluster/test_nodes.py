@@ -108,7 +108,7 @@ def test_a_slow_consumer_of_ten_times_the_store_spills_nothing(cluster, tmp_path
         run = pool.submit(raymill.train, values(tmp_path, "run", *overrides, "train.checkpoint_every=1000"))
         while not run.done():
             stats = internal_api.get_memory_info_reply(state).store_stats
-            peak = max(peak, stats.object_store_bytes_used)
+            peak = max(peak, stats.object_store_bytes_primary_copy)  # copies from a reader's node are just evicted
             wait([run], 0.3)
     assert run.result()["steps"] == len(rows(tmp_path / "run")) == steps
     assert size <= peak < store and stats.spilled_bytes_total == 0
