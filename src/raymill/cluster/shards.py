@@ -24,7 +24,6 @@ from raymill.cluster.pool import map_in_tasks
 from raymill.config import Config
 from raymill.errors import InputError, blame, refuse_newer
 from raymill.formats import tfrecord
-from raymill.run.folder import FINISHED, RunFolder
 from raymill.sources import rows
 
 FORMAT = 1
@@ -116,6 +115,8 @@ def store(dataset: Any, name: str, config: Config, named: str | None) -> str | N
 
     `named` is the `data.path` whose place the Dataset takes.
     """
+    from raymill.run.folder import FINISHED, RunFolder  # it imports torch, which the tasks above do without
+
     run = RunFolder(config.output)
     folder, manifest, aside = (storage.join(run.shards, entry) for entry in (name, f"{name}.json", ".blocks"))
     in_use = run.newest_state() or run.read_summary().get("status") in FINISHED or storage.list_names(run / "trials")
