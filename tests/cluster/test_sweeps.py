@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -50,9 +51,11 @@ def test_a_killed_sweep_resumes_without_repeating_a_trial(tmp_path):
     done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("sweep/trials/*/model/*")}
     result = command("sweep", "c.yaml", cwd=tmp_path)
     assert result.stdout.startswith("finished: 5 finished\nbest: trial "), result.stderr
-    assert all(
-        line.startswith(("files for ", "33 training", "5 trials", "trial ")) for line in result.stderr.splitlines()
-    ), result.stderr
+    # Ray ends an idle trial's process with a signal, and prints a traceback if that arrives inside a finalizer.
+    said = re.sub(r".*Exception ignored(.*\n)+?.*sigterm_handler(.*\n)+?.*SystemExit.*\n", "", result.stderr)
+    assert all(line.startswith(("files for ", "33 training", "5 trials", "trial ")) for line in said.splitlines()), (
+        result.stderr
+    )
     assert done and all(path.stat().st_mtime_ns == stamp for path, stamp in done.items())
     raymill.train(tmp_path / "sweep/trials/0003/config.yaml", [f"output={tmp_path / 'alone'}", "model.pause=0"])
     assert_same_weights(tmp_path / "sweep/trials/0003", tmp_path / "alone")
