@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from raymill import storage
+from raymill.api.generating import answers_to
 from raymill.api.loading import first_model, load_recipe, locate, open_model, open_run
 from raymill.api.models import evaluator_of, own_validation
 from raymill.engine.eval_step import EvalStep
@@ -32,13 +33,6 @@ def _held_out(evaluator: EvalStep, run: RunFolder, scratch: str) -> Iterator[Rec
         with suppress(InputError):
             if is_among(recipe.prompt(evaluator.model, record)):
                 yield record
-
-
-def _answers(evaluator: EvalStep, records: Sequence[Record]) -> list[str]:
-    recipe, model = evaluator.recipe, evaluator.model
-    with evaluator.evaluating():
-        found = dict(recipe.answer(model, {at: recipe.prompt(model, record) for at, record in enumerate(records)}))
-    return [found[at] for at in range(len(records))]
 
 
 def _chosen(run: RunFolder, data: str | None, keys: Sequence[str]) -> list[tuple[str, Record]]:
@@ -86,10 +80,12 @@ def _answer_table(
     for name, run in answering.items():
         with _noting(notes, f"Some answers of {name} are left out"):
             with open_model(run.location, keys) as (recipe, _):
-                trained[name] = _answers(evaluator_of(recipe.without_loss(), keys), records)
+                trained[name] = answers_to(evaluator_of(recipe.without_loss(), keys), records)
             first, assets = first_model(run, keys)
             if (base := first.first_weights) and base not in known:
-                bases[f"{name}, before training"] = _answers(evaluator_of(first.without_loss(), keys, assets), records)
+                bases[f"{name}, before training"] = answers_to(
+                    evaluator_of(first.without_loss(), keys, assets), records
+                )
                 known.add(base)
     columns = {"prompt": [asked for asked, _ in chosen]} | bases | trained
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -4,7 +4,7 @@ import base64
 import json
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import batched
@@ -128,6 +128,13 @@ def generate(
             return list(recipe.generate(evaluator.model, inputs, target))
 
 
+def answers_to(evaluator: EvalStep, records: Iterable[dict[str, Any]]) -> list[str]:
+    recipe, model = evaluator.recipe, evaluator.model
+    with evaluator.evaluating():
+        found = dict(recipe.answer(model, {at: recipe.prompt(model, record) for at, record in enumerate(records)}))
+    return [found[at] for at in range(len(found))]
+
+
 class _Predictor:
     def __init__(self, run: str, overrides: Sequence[str]) -> None:
         self._stack = ExitStack()  # a checkpoint is opened in a folder that must outlast this call
@@ -135,11 +142,8 @@ class _Predictor:
         self._evaluator = evaluator_of(recipe.without_loss(), overrides)
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        recipe, model = self._evaluator.recipe, self._evaluator.model
-        with self._evaluator.evaluating():
-            prompts = (recipe.prompt(model, record) for record in tables.table_records(table, recipe.prompt_columns))
-            answers = dict(recipe.answer(model, dict(enumerate(prompts))))
-        column = pa.array([answers[at] for at in range(len(table))], pa.string())
+        records = tables.table_records(table, self._evaluator.recipe.prompt_columns)
+        column = pa.array(answers_to(self._evaluator, records), pa.string())
         return table.rename_columns(_moved(table.column_names)).append_column(OUTPUT, column)
 
 

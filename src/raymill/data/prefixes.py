@@ -35,18 +35,23 @@ def _examples(arrays: Arrays) -> list[_Example]:
     return examples
 
 
-def _common(before: np.ndarray, ids: np.ndarray) -> int:
-    """How many tokens `ids` shares. It keeps its last, so that every example has a query."""
-    most = min(len(before), len(ids) - 1)
-    return int(np.append(before[:most] != ids[:most], True).argmax())
+def _shared(examples: Sequence[_Example], earlier: _Example | None = None) -> list[int]:
+    """How many tokens each shares with the one before. It keeps its last, so that every example has a query."""
+    counts, before = [], earlier.ids if earlier else np.zeros(0)
+    for example in examples:
+        most = min(len(before), len(example.ids) - 1)
+        counts.append(int(np.append(before[:most] != example.ids[:most], True).argmax()))
+        before = example.ids
+    return counts
 
 
 def _laid_out(examples: Sequence[_Example], shared: Sequence[int]) -> Arrays:
     paths, path, tokens = [], np.zeros(0, np.int64), 0
     for example, count in zip(examples, shared, strict=True):
-        paths.append(
-            path := np.concatenate([path[:count], np.arange(tokens, tokens := tokens + len(example.ids) - count)])
-        )
+        own = len(example.ids) - count
+        path = np.concatenate([path[:count], np.arange(tokens, tokens + own)])
+        paths.append(path)
+        tokens += own
     lengths, labels = (np.array([len(getattr(each, name)) for each in examples]) for name in ("ids", "rows"))
     arrays = {
         "input_ids": np.concatenate([each.ids[count:] for each, count in zip(examples, shared, strict=True)]),
@@ -76,11 +81,10 @@ def _begin_alike(passes: Sequence[Arrays]) -> bool:
 def merged(arrays: Arrays) -> Arrays:
     """One pass, with its examples in the order that they have."""
     examples = _examples(arrays)
-    before = [np.zeros(0), *(each.ids for each in examples)]
-    return _laid_out(examples, [_common(ids, each.ids) for ids, each in zip(before, examples, strict=False)])
+    return _laid_out(examples, _shared(examples))
 
 
-def regrouped(passes: Sequence[Arrays], together: int = 1, least_saving: float = _LEAST_SAVING) -> list[Arrays] | None:
+def regrouped(passes: Sequence[Arrays], together: int = 1) -> list[Arrays] | None:
     """The same examples, those that begin alike side by side, in passes no larger than these. None if it saves little.
 
     Every `together` examples in a row stay so, as a preference's two answers must.
@@ -93,8 +97,7 @@ def regrouped(passes: Sequence[Arrays], together: int = 1, least_saving: float =
     sizes = [len(arrays["input_ids"]) for arrays in passes]
     parts, room = list[tuple[list[_Example], list[int]]](), -1.0
     for group in groups:
-        before = [parts[-1][0][-1].ids if parts else np.zeros(0), *(each.ids for each in group)]
-        shared = [_common(ids, each.ids) for ids, each in zip(before, group, strict=False)]
+        shared = _shared(group, parts[-1][0][-1] if parts else None)
         cost = sum(len(each.ids) for each in group) - sum(shared) * (1 - _KEY_COST)
         if cost > room:
             parts.append(([], []))
@@ -102,6 +105,6 @@ def regrouped(passes: Sequence[Arrays], together: int = 1, least_saving: float =
         parts[-1][0].extend(group)
         parts[-1][1].extend(shared)
         room -= cost
-    if sum(sum(shared) for _, shared in parts) < max(1, least_saving * sum(sizes)):
+    if sum(sum(shared) for _, shared in parts) < max(1, _LEAST_SAVING * sum(sizes)):
         return None
     return [_laid_out(*part) for part in parts]

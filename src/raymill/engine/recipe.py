@@ -69,6 +69,11 @@ class Batch:
         return Branches(queries, keys, self["keys"])
 
     @property
+    def real(self) -> Tensor | None:
+        """Which labels of a static batch are no fillers. Other batches have none."""
+        return self["real"] if self.static_shapes else None
+
+    @property
     def labels(self) -> Tensor | int:
         """How many of the `targets` are real."""
         return self["real"].sum() if self.static_shapes else len(self.host["targets"])

@@ -183,5 +183,5 @@ def cross_entropy(
 
 
 def next_token(logits: Logits, batch: Batch) -> Sums:
-    loss, _, right = cross_entropy(logits, batch["targets"], batch["real"] if batch.static_shapes else None)
+    loss, _, right = cross_entropy(logits, batch["targets"], batch.real)
     return {"loss": loss, "count": batch.labels, "right": right}

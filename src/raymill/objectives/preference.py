@@ -33,7 +33,6 @@ class Preference:
         # The gradient is that of a cross-entropy in which the chosen answer counts up and the rejected one down.
         slopes = self.beta * torch.sigmoid(-margins).float()
         weights = torch.stack([slopes, -slopes], 1).flatten()[batch["owners"]]
-        weighted = cross_entropy(logits, batch["targets"], weights * batch["real"] if batch.static_shapes else weights)[
-            0
-        ]
+        weights = weights * batch["real"] if batch.static_shapes else weights
+        weighted = cross_entropy(logits, batch["targets"], weights)[0]
         return {"loss": loss + (weighted - weighted.detach()), "count": len(margins)}

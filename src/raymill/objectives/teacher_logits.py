@@ -24,8 +24,7 @@ class TeacherLogits(nn.Module):
             shares = taught.rows(rows, dtype)[:, :size].softmax(1)
             return nn.functional.pad(shares, (0, size - shares.shape[1])) if shares.shape[1] < size else shares
 
-        real = batch["real"] if batch.static_shapes else None
-        sums = {"loss": cross_entropy(logits, probabilities, real)[0], "count": batch.labels}
+        sums = {"loss": cross_entropy(logits, probabilities, batch.real)[0], "count": batch.labels}
         if torch.is_grad_enabled():
             return sums
         on_labels, _, right = cross_entropy(logits, batch["targets"])

@@ -74,6 +74,11 @@ def _flash(heads: Sequence[Tensor], queries: Segments | Bounds, keys: Segments |
     return varlen_attn(query, key, value, queries.bounds, keys.bounds, queries.longest, keys.longest, **options)  # type: ignore[return-value]
 
 
+def causal_mask(behind: Tensor, window: int | None) -> Tensor:
+    """Which keys are seen, by how far each lies behind its query."""
+    return (behind >= 0) & (behind < window) if window else behind >= 0
+
+
 def _attend_branches(heads: Sequence[Tensor], branches: Branches, window: int | None, **options: Any) -> Tensor:
     results = []
     for queries, keys, real, behind in branches.buckets:
@@ -81,7 +86,7 @@ def _attend_branches(heads: Sequence[Tensor], branches: Branches, window: int | 
             part.index_select(0, tokens.flatten()).unflatten(0, tokens.shape).transpose(1, 2)
             for part, tokens in zip(heads, (queries, keys, keys), strict=True)
         )
-        result = attend_padded(*padded, mask=(behind >= 0) & (behind < window) if window else behind >= 0, **options)
+        result = attend_padded(*padded, mask=causal_mask(behind, window), **options)
         results.append(result.transpose(1, 2).flatten(0, 1).index_select(0, real))
     return torch.cat(results)
 

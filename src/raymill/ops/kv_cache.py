@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raymill.ops.attention import attend, attend_padded
+from raymill.ops.attention import attend, attend_padded, causal_mask
 from raymill.ops.segments import Branches
 
 _GROWTH = 64  # places that a cache takes at a time
@@ -56,7 +56,7 @@ class KeyValueCache:
             if (width := behind.shape[-1]) > (cache := group.layers[layer]).shape[3]:
                 cache = group.layers[layer] = torch.nn.functional.pad(cache, (0, 0, 0, _GROWTH))
             cache.transpose(2, 3)[:, torch.arange(len(lengths), device=lengths.device), lengths] = added
-            mask = (behind >= 0) & (behind < window) if window else behind >= 0
+            mask = causal_mask(behind, window)
             # Heads that share keys count as queries of one head, so that the cache is read once.
             heads = asked.to(value.dtype).unflatten(
                 1, (key.shape[1] if options["sinks"] is None else query.shape[1], -1)

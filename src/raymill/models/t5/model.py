@@ -207,6 +207,6 @@ class Transcriber(nn.Module):
         memory, bias = self.encode(batch["frames"]), self.decoder_bias(segments.longest)
         hidden = self.decode(batch["tokens"], bias, memory, TeacherForcing(segments))
         smoothing = self.smoothing if self.training else 0.0
-        real = batch["real"] if batch.static_shapes else None
+        real = batch.real
         loss, _, right = cross_entropy(Logits(hidden, [self.embedding]), labels, real, smoothing)
         return {"loss": loss, "count": len(labels) if real is None else real.sum(), "right": right}
