@@ -35,7 +35,7 @@ def command(*arguments, env=None, **options):
 
 
 def rows(run):
-    with open(Path(run) / "metrics.csv") as file:
+    with open(Path(run) / "metrics.csv", newline="") as file:
         return [{name: float(cell) for name, cell in row.items() if cell} for row in csv.DictReader(file)]
 
 

@@ -72,6 +72,9 @@ def test_a_run_moves_between_layouts_and_saves_at_a_bad_record(tmp_path):
     assert (tmp_path / "run/checkpoints/step-00000001/tensors-1-0.safetensors").exists()
     train_until_bad_record(config, 2, "scale.workers=3", "scale.strategy=fsdp")
     train_until_bad_record(config, 3, "scale.workers=2")
+    one, other = (file.stat().st_size for file in tmp_path.glob("run/checkpoints/step-00000003/tensors-?-0.*"))
+    assert one == pytest.approx(other, rel=0.3)
+    train_until_bad_record(config, 4, "scale.workers=3")
     raymill.train(config, [LOCAL])
     assert_same_curve(tmp_path / "run", tmp_path / "unbroken")
 

@@ -9,6 +9,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+import by_source
 import psutil
 import pytest
 import ray
@@ -91,6 +92,16 @@ class TestOnOneRay:
             raymill.sweep(values(tmp_path))
         assert len(list(root.glob("trials/*"))) == 7
         assert raymill.evaluate(root)["val_loss"] == pytest.approx(summary["val_loss"])
+
+    def test_each_sources_loss_is_listed_and_can_rank_the_trials(self, tmp_path):
+        metric, space = f"val_loss/{by_source.NAMES[0]}", {"train.lr": RATES[:3]}
+        summary = raymill.sweep(values(tmp_path, "recipe=by_source:BySource", metric=metric, space=space))
+        trials = table(tmp_path)
+        assert summary[metric] == min(float(trial[metric]) for trial in trials if trial["status"] == "finished")
+        for name, factor in by_source.FACTORS.items():
+            assert summary[name] == pytest.approx(factor * summary["val_loss"])
+            assert [float(t[name]) for t in trials] == pytest.approx([factor * float(t["val_loss"]) for t in trials])
+            assert any(f"rung_{name}" in row or name in row for row in rows(tmp_path / "sweep/trials/0003"))
 
     def test_a_killed_pbt_sweep_ends_as_an_unbroken_one_and_its_winner_replays(self, tmp_path):
         space = {"train.lr": {"loguniform": [1e-5, 1e-2]}, "train.clip": [0.1, 1, None], "model.width": [8, 9]}

@@ -55,9 +55,10 @@ def test_trials_of_tunes_pbt_pause_inherit_and_replay(tmp_path):
 
 
 def test_a_trial_of_two_workers_is_stopped_and_gives_them_back(tmp_path):
-    trainable = raymill.trainable(regression.values(tmp_path, "trials", "scale.workers=2"))
+    trainable = raymill.trainable(regression.values(tmp_path, "trials", "scale.workers=2", "recipe=by_source:BySource"))
     (result,) = fit(trainable, {"train": {"lr": 2e-2}}, tmp_path, scheduler=tune.schedulers.ASHAScheduler(max_t=2))
     assert result.metrics["step"] == 10 and result.metrics["lr"] > 0
+    assert result.metrics["val_loss/examples"] == pytest.approx(3 * result.metrics["val_loss"])
     assert raymill.evaluate(result.checkpoint.path)["val_loss"] == pytest.approx(result.metrics["val_loss"], rel=1e-5)
     assert json.loads(Path(result.metrics["output"], "summary.json").read_text())["status"] == "interrupted"
 

@@ -2,8 +2,11 @@ import json
 import os
 import re
 from html.parser import HTMLParser
+from pathlib import Path
 from unittest import mock
 
+import by_source
+import numpy as np
 import pytest
 import tiny
 from regression import values
@@ -11,6 +14,8 @@ from support import command, rows
 
 import raymill
 from raymill.callbacks import trackers
+from raymill.reporting.page import label
+from raymill.run.metrics import COLUMNS
 
 HOSTILE = "</script><img src=x onerror=alert(1)>&amp;"
 
@@ -45,6 +50,42 @@ def test_a_report_has_the_curves_and_shows_text_as_text(tmp_path):
     assert figures["Loss"][0]["y"] == pytest.approx([row["train_loss"] for row in rows(run)])
 
 
+def charts(path):
+    return {each["layout"]["title"]["text"]: {t["name"]: t for t in each["data"]} for each in Page(path).figures}
+
+
+def test_each_sources_loss_reaches_the_log_the_display_and_the_pages(tmp_path, capsys):
+    keys = "recipe=by_source:BySource", "train.patience=9", "train.best_metric=val_loss/examples"
+    summary = raymill.train(values(tmp_path, "run", *keys))
+    said, logged = capsys.readouterr().err, [row for row in rows(tmp_path / "run") if "val_loss" in row]
+    raymill.train(values(tmp_path, "plain"))
+    both = charts(Path(raymill.report([tmp_path / "run", tmp_path / "plain"])))
+    for name, factor in by_source.FACTORS.items():
+        wanted = pytest.approx([factor * row["val_loss"] for row in logged])
+        assert [row[name] for row in logged] == wanted and name in said
+        assert summary[name] == pytest.approx(factor * summary["val_loss"])
+        assert charts(tmp_path / "run/report.html")["Loss"][label(name)]["y"] == wanted
+        assert both[label(name)]["run"]["y"] == wanted
+    assert len(logged) == 3 and summary["weights"] == "best"
+    with pytest.raises(raymill.InputError, match="gives no val_loss/typo, only"):
+        raymill.train(values(tmp_path, "other", keys[0], "train.best_metric=val_loss/typo"))
+
+
+def test_a_long_runs_report_is_small_and_shows_its_spikes(tmp_path):
+    raymill.train(values(tmp_path, "run"))
+    short, steps = (tmp_path / "run/report.html").stat().st_size, np.arange(1, 60_001)
+    table = np.tile(steps[:, None], len(COLUMNS)).astype(float)
+    table[:, 1] = np.random.default_rng(0).normal(2, 0.1, len(steps))
+    table[[12_344, 50_000], 1] = 3.5, 0.5
+    np.savetxt(tmp_path / "run/metrics.csv", table, "%g", ",", header=",".join(COLUMNS), comments="")
+    loss = charts(page := Path(raymill.report([tmp_path / "run"])))["Loss"]["train_loss"]
+    assert {(x, y) for x, y in zip(loss["x"], loss["y"], strict=True) if abs(y - 2) > 0.5} == {
+        (12_345, 3.5),
+        (50_001, 0.5),
+    }
+    assert page.stat().st_size < short + 200_000
+
+
 def test_profile_writes_a_trace(tmp_path):
     raymill.train(values(tmp_path, "run", "train.profile=true"))
     names = [event["name"] for event in json.loads((tmp_path / "run/profile.json").read_text())["traceEvents"]]
@@ -54,48 +95,49 @@ def test_profile_writes_a_trace(tmp_path):
 def tensorboard_curves(run):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    return [
-        [
-            (event.step, event.value)
-            for event in EventAccumulator(str(run / "tensorboard")).Reload().Scalars("train_loss")
-        ]
-    ]
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    return {name: [(event.step, event.value) for event in events.Scalars(name)] for name in events.Tags()["scalars"]}
 
 
 def mlflow_curves(run):
     from mlflow import MlflowClient
 
     client = MlflowClient()
-    found = client.search_runs([client.get_experiment_by_name("raymill").experiment_id])
-    assert [(one.info.status, one.data.params["train.batch_size"]) for one in found] == [("FINISHED", "8")]
-    return [[(point.step, point.value) for point in client.get_metric_history(found[0].info.run_id, "train_loss")]]
+    (found,) = client.search_runs([client.get_experiment_by_name("raymill").experiment_id])
+    assert (found.info.status, found.data.params["train.batch_size"]) == ("FINISHED", "8")
+    history = {name: client.get_metric_history(found.info.run_id, name) for name in found.data.metrics}
+    return {name: [(point.step, point.value) for point in points] for name, points in history.items()}
 
 
 def wandb_curves(run):
     from wandb.proto.wandb_internal_pb2 import Record
 
-    curves = {}
-    for file in sorted(run.glob("wandb/offline-run-*/*.wandb")):
+    curves, files = {}, sorted(run.glob("wandb/offline-run-*/*.wandb"))
+    assert len({file.name for file in files}) == 1
+    for file in files:
         content, at = file.read_bytes(), 7  # a LevelDB log, of less than one block
         while at < len(content):
             size = int.from_bytes(content[at + 4 : at + 6], "little")
             items = Record.FromString(content[at + 7 : at + 7 + size]).history.item
             row, at = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}, at + 7 + size
-            if "train_loss" in row:
-                curves.setdefault(file.name, []).append((row["step"], row["train_loss"]))
-    return list(curves.values())
+            for name, value in row.items():
+                curves.setdefault(name, []).append((row["step"], value))
+    return curves
 
 
 @pytest.mark.parametrize("name", ["tensorboard", "mlflow", "wandb"])
-def test_a_resumed_run_continues_its_curve(name, tmp_path):
+def test_a_resumed_run_continues_its_curves(name, tmp_path):
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
-    config = values(tmp_path, "run", f"log.trackers={name}", "train.schedule=constant")
+    config = values(tmp_path, "run", f"log.trackers={name}", "train.schedule=constant", "recipe=by_source:BySource")
     with mock.patch.dict(os.environ, env | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db"}):
         for epochs in (1, 2):
             raymill.train(config, [f"train.epochs={epochs}"])
-        (curve,) = globals()[f"{name}_curves"](tmp_path / "run")
-    assert [step for step, _ in sorted(curve)] == list(range(1, 11))
-    assert [loss for _, loss in sorted(curve)] == pytest.approx([row["train_loss"] for row in rows(tmp_path / "run")])
+        curves = globals()[f"{name}_curves"](tmp_path / "run")
+    assert sum(key.startswith("val_loss/") for key in curves) == len(by_source.NAMES)
+    for key in ("train_loss", "val_loss/examples") if name == "mlflow" else ("train_loss", *by_source.FACTORS):
+        logged = [(row["step"], pytest.approx(row[key])) for row in rows(tmp_path / "run") if key in row]
+        # A finished run that is made longer evaluates its last step again.
+        assert sorted(curves[key] if key == "train_loss" else set(curves[key])) == logged and logged[-1][0] == 10
 
 
 def test_a_missing_extra_gives_the_command(tmp_path):

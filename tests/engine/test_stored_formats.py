@@ -44,6 +44,13 @@ def test_a_run_of_format_1_resumes_to_the_curve_that_it_would_have_had(tmp_path,
     assert_same_curve("run", "unbroken")
 
 
+def test_a_checkpoint_of_format_2_with_two_writers_and_its_log_in_parts_resumes(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(STORED / "run-2", tmp_path / "copy"))
+    raymill.train("run/config.yaml", ["train.max_steps=15", "scale.workers=1", "output=run", "data.path=points.json"])
+    assert "resuming from step 10" in capsys.readouterr().err
+    assert_same_curve("run", "unbroken")
+
+
 def test_an_adapter_of_release_0_1_keeps_its_split_and_notices_another_base(tmp_path, monkeypatch):
     """That release pooled the files under `training_set/`."""
     enter_a_copy("adapter-1", tmp_path, monkeypatch)

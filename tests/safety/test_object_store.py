@@ -18,7 +18,7 @@ import regression
 import safetensors.torch
 from clusters import s3_environment
 from flaky_s3 import Fault, serve
-from support import run_command, write_config
+from support import assert_same_curve, run_command, write_config
 
 import raymill
 from raymill import storage
@@ -26,6 +26,7 @@ from raymill.demos import distill as distill_demo
 from raymill.demos import seq2seq as seq2seq_demo
 from raymill.formats import tfrecord
 from raymill.run import lock as ownership
+from raymill.run import metrics
 
 KINDS = ("put", "part", "completion", "list", "delete")
 # Only a file of over 10 MiB is uploaded in parts.
@@ -114,6 +115,27 @@ def test_training(starts_at, kind, times, bucket, reference, capsys):
     assert fired and bucket.whole_checkpoints()[-1] == 3
     assert_is_the_model(bucket.files("run/model")["model.safetensors"], reference)
     assert json.loads(bucket.files("run")["summary.json"])["status"] == "finished"
+
+
+def test_a_long_log_is_sent_in_parts_and_joined_once(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(metrics, "_PART_ROWS", 4)
+    monkeypatch.setattr(metrics, "_UPLOAD_SECONDS", 0)
+    seen = {}
+
+    class Watch(raymill.Callback):
+        def on_step(self, run):
+            if run.step == 12 and not seen:
+                seen.update(bucket.files("run"), steps=metrics.read_columns(run.folder.metrics)["step"].tolist())
+                raise KeyboardInterrupt
+
+    config = regression.values(tmp_path, "local")
+    with pytest.raises(KeyboardInterrupt):
+        raymill.train(config, [f"output={bucket.uri}/run"], callbacks=[Watch()])
+    assert "metrics.csv" not in seen and seen["steps"][:10] == list(range(1, 11))
+    raymill.train(config, [f"output={bucket.uri}/run"], from_checkpoint=5)
+    (tmp_path / "metrics.csv").write_bytes(bucket.files("run")["metrics.csv"])
+    raymill.train(config)
+    assert_same_curve(tmp_path, tmp_path / "local", tolerance=0)
 
 
 @faults

@@ -15,6 +15,7 @@ from raymill.config.sweep import WithSweep
 from raymill.engine.recipe import Recipe
 from raymill.errors import InputError, blame
 from raymill.run.folder import RunFolder, changes_nothing
+from raymill.run.metrics import base_name
 from raymill.sweeps.space import Point, Space, probes
 
 # A value may be wrong only beside some others, so it is tried in this many points before it is refused.
@@ -76,7 +77,7 @@ def _mode(request: Request) -> str:
             raise InputError(f"sweep.space: {key} holds {inner}; sweep one of them, with whole sections as choices")
         if key in request.recipe.validation_keys or (key == "data.path" and not request.recipe.config.data.val_path):
             raise InputError(f"sweep.space.{key}: the trials would be validated on different data")
-    if not (goal := goals.get(sweep.metric)):
+    if not (goal := goals.get(base_name(sweep.metric))):
         if not sweep.mode or not sweep.metric.startswith("val_"):
             raise InputError(
                 f"sweep.metric: choose from {', '.join(goals)}, or give sweep.mode for another val_ metric"

@@ -62,7 +62,7 @@ def index_for_trials(
 def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
     """Indexes the data, and refuses what could not be trained or validated on."""
     optimizer.check(recipe.config)
-    if (metric := recipe.config.train.best_metric) not in {"val_loss", *recipe.goals}:
+    if (metric := recipe.config.train.best_metric).partition("/")[0] not in {"val_loss", *recipe.goals}:
         raise InputError(f"train.best_metric: choose from {', '.join(recipe.goals)}, not {metric!r}")
     data, corpus = recipe.config.data, recipe.index(indexer)
     if not len(corpus.train):

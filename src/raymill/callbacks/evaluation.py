@@ -4,6 +4,7 @@ from raymill.engine.callback import Callback
 from raymill.engine.evaluation import evaluate
 from raymill.engine.run_state import Run
 from raymill.errors import InputError
+from raymill.run.metrics import base_name
 
 _FEWEST_EXAMPLES, _FEWEST_TO_STOP_BY = 16, 64
 # A forward pass costs about a third of a training step, so this keeps evaluation near a tenth of a run.
@@ -25,10 +26,9 @@ class Evaluate(Callback):
         self._examples = val.sample(progress.eval_examples)
         # Try one example now, so that a fault in evaluation shows before the training and not after it.
         one = val.subset(val.lengths.argmin(keepdims=True))
-        if train.best_metric not in (given := evaluate(run.trainer, one, 1, run.scoring).metrics):
-            raise InputError(f"train.best_metric: this run gives no {train.best_metric}, only {', '.join(given)}")
-        cheap = {"val_loss"} if train.best_metric == "val_loss" else evaluate(run.trainer, one, 1, None).metrics
-        decodes = train.best_metric not in cheap
+        wanted = base_name(train.best_metric)  # one example is of one source only
+        self._check_given(wanted, evaluate(run.trainer, one, 1, run.scoring).metrics)
+        decodes = wanted != "val_loss" and wanted not in evaluate(run.trainer, one, 1, None).metrics
         self._scoring = run.scoring if decodes or (run.scoring and run.scoring.periodic) else None
 
     def on_step(self, run: Run) -> None:
@@ -41,10 +41,17 @@ class Evaluate(Callback):
         if val and due and (run.config.train.patience or self._examples is not val):
             self._evaluate(run)
 
+    @staticmethod
+    def _check_given(name: str, given: dict[str, float]) -> None:
+        if name not in given:
+            raise InputError(f"train.best_metric: this run gives no {name}, only {', '.join(given)}")
+
     def _evaluate(self, run: Run) -> None:
-        metrics, name = run.evaluate(self._examples, self._scoring).metrics, run.config.train.best_metric
-        run.log(metrics)
-        value = metrics[name] * (-1 if name != "val_loss" and run.job.recipe.goals[name].mode == "max" else 1)
+        run.log_evaluation(result := run.evaluate(self._examples, self._scoring))
+        metrics, name = result.metrics, run.config.train.best_metric
+        self._check_given(name, metrics)
+        goal = run.job.recipe.goals.get(base_name(name))
+        value = metrics[name] * (-1 if goal and goal.mode == "max" and name != "val_loss" else 1)
         run.improved, run.progress.evaluated_step = value if run.progress.is_best(value) else None, run.step
         run.call("on_evaluate", metrics)
 

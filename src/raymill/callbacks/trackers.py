@@ -2,11 +2,13 @@
 
 import math
 import os
+import re
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, Self
 
@@ -36,17 +38,28 @@ def _by_step(row: Mapping[str, float]) -> tuple[int, dict[str, float]]:
     return int(row["step"]), {name: value for name, value in row.items() if name != "step" and math.isfinite(value)}
 
 
-def _once(send: Send, config: Config, reached: dict[str, int]) -> Send:
+def _mlflow_name(name: str) -> str:
+    """MLflow takes few characters, and only what is a plain relative path. A checksum keeps changed names apart."""
+    plain = "/".join(part.strip(".") or "_" for part in re.sub(r"[^\w./ -]", "_", name).split("/"))[:200]
+    return name if plain == name else f"{plain}-{zlib.crc32(name.encode()):08x}"
+
+
+def _once(send: Send, config: Config, reached: dict[str, int], rename: Callable[[str], str] = str) -> Send:
     """Sends each step once, for a tracker that cannot delete any. `reached` is the last step that it has of a metric.
 
     Steps that a resumed run repeats are left out. Those that a killed run never sent are taken from metrics.csv.
     """
-    columns = read_columns(RunFolder(config.output).metrics)
-    earlier = [_by_step(dict(zip(columns, cells, strict=True))) for cells in np.transpose([*columns.values()]).tolist()]
+    columns, rename = read_columns(RunFolder(config.output).metrics), cache(rename)
+    unsent = np.zeros(len(steps := columns.pop("step")), bool)
+    for name, values in columns.items():
+        unsent |= np.isfinite(values) & (steps > reached.get(rename(name), 0))
+    cells = np.transpose([values[unsent] for values in (steps, *columns.values())]).tolist()
+    earlier = [_by_step(dict(zip(("step", *columns), row, strict=True))) for row in cells]
 
     def send_new(rows: Rows) -> None:
         new = []
         for step, values in [*(row for row in earlier if row[0] < rows[0][0]), *rows]:
+            values = {rename(name): value for name, value in values.items()}
             if values := {name: value for name, value in values.items() if step > reached.get(name, 0)}:
                 new.append((step, values))
                 reached.update(dict.fromkeys(values, step))
@@ -153,7 +166,7 @@ def _mlflow(config: Config, ids: dict[str, Any]) -> Iterator[Send]:
 
     status = "KILLED"
     try:
-        yield _once(send, config, reached)
+        yield _once(send, config, reached, _mlflow_name)
         status = "FINISHED"
     finally:
         client.set_terminated(run, status)  # this waits for what is still being sent

@@ -142,7 +142,7 @@ class Train(Section):
     best_metric: str = "val_loss"
     """What early stopping and the best checkpoint go by."""
     checkpoint_every: Count | None = None
-    """Steps between checkpoints; by default every ten minutes and at each epoch's end."""
+    """Steps between checkpoints; by default as often as 2% of the training time pays for."""
     keep_checkpoints: Count = 2
     """How many of the latest checkpoints stay. The best one stays too."""
     profile: bool = False

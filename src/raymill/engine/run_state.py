@@ -58,7 +58,7 @@ class Run:
         self._rows: list[dict[str, float]] = []  # for metrics.csv
         self._writer, self.cleanup = CheckpointWriter(job, self.trainer), ExitStack()
         self.cleanup.callback(self._writer.close)
-        self.after_saving = self._writer.then
+        self.after_saving, self.saving_cost = self._writer.then, self._writer.cost
 
     @property
     def step(self) -> int:
@@ -87,6 +87,9 @@ class Run:
         """Adds numbers to this step's row of metrics.csv, and so to the trackers. The main worker's count."""
         if bad := [name for name in values if not re.fullmatch(r"[\w./@ -]+", str(name))]:
             raise InputError(f"run.log: {bad[0]!r} should be a name of letters, digits, spaces and _./@-")
+        self._record(values)
+
+    def _record(self, values: dict[str, float]) -> None:
         with blame("run.log: values should be numbers", TypeError, ValueError, RuntimeError):
             values = {str(name): value if type(value) is int else float(value) for name, value in values.items()}
         if row := self._unread[-1][0] if self._unread else self._rows[-1] if self._rows else None:
@@ -141,20 +144,20 @@ class Run:
                     f"WARNING: step {row['step']} was skipped: its loss or gradient is not finite ({count:,} so far)"
                 )
             if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
-                self.publish()
+                self.publish(whole=True)
                 raise Diverged(
                     f"the loss or its gradient was not finite in {MOST_SKIPPED_IN_A_ROW} steps in a row, up to step "
                     f"{row['step']}; none of them reached the weights. Lower train.lr, or check the data"
                 )
 
-    def publish(self, *previews: str) -> None:
+    def publish(self, *previews: str, whole: bool = False) -> None:
         """Writes the new rows to metrics.csv, and reports them."""
         self.read_losses()
         self._writer.check()
         rows, self._rows = self._rows, []
         if self.is_main:
             self._log.add(rows)
-            self._log.write()
+            self._log.write(whole)
             self.host.report(Report(self.steps, rows, previews=list(previews)))
 
     def evaluate(self, examples: Examples, scoring: Scoring | None) -> evaluation.Evaluation:
@@ -166,11 +169,11 @@ class Run:
         self.progress.eval_seconds += result.seconds
         return result
 
-    def log_evaluation(self, result: evaluation.Evaluation, prefix: str) -> None:
+    def log_evaluation(self, result: evaluation.Evaluation, prefix: str = "") -> None:
         """Figures over other examples than the curve's get columns of their own, with this prefix."""
         curve = min(self.progress.eval_examples or 0, len(self.job.corpus.val or ()))
         prefix = "" if result.metrics["val_examples"] == curve else prefix
-        self.log({prefix + name: value for name, value in result.metrics.items()})
+        self._record({prefix + name: value for name, value in result.metrics.items()})
 
     def save(self) -> None:
         """Starts to write a checkpoint of this step, unless there is one."""
@@ -190,7 +193,7 @@ class Run:
         self.world.barrier()
         if self.is_main:
             self._writer.prune(self.progress.best_step)
-            self._log.write(now=True)
+            self._log.write(whole=True)
 
     def leave(self, problem: InputError | None) -> RaymillError:
         """Saves, and gives the error with which every worker ends: some worker's `problem`, or else an interruption."""
@@ -216,13 +219,13 @@ class Run:
             self.say(f"resuming from step {found.step}" if found else None)
         checkpoint: Checkpoint | None = self.world.gather(found)[0]
         if checkpoint is None:
-            return Progress(), MetricsLog(self.folder.metrics)
+            return Progress(), MetricsLog(self.folder.metrics, say=self.say)
         state = json.loads(checkpoint.read(STATE))
         self.trainer.optimizer.restore(state.get("optimizer"))
         checkpoint.load_into(self.trainer.state())
         for name, callback in self._named_callbacks().items():
             if name in state.get("callbacks", {}):
                 callback.load_state_dict(state["callbacks"][name])
-        log = MetricsLog(self.folder.metrics, checkpoint.read(METRICS) if self.is_main else b"")
+        log = MetricsLog(self.folder.metrics, checkpoint.read(METRICS) if self.is_main else b"", self.say)
         known = {field.name for field in fields(Progress)}  # format 1 once held the micro-batch size here too
         return Progress(**{name: value for name, value in state["progress"].items() if name in known}), log

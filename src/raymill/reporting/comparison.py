@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from raymill.config.loading import flatten, read_values
-from raymill.reporting.page import Figure, curve, figure, write_page
+from raymill.reporting.page import Figure, curve, figure, is_validation_curve, write_page
 from raymill.run.folder import RunFolder
 from raymill.run.metrics import read_columns
 
@@ -30,7 +30,7 @@ def _side_by_side(values: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any
 
 def _figures(runs: Mapping[str, RunFolder]) -> Iterator[Figure]:
     logs = {name: read_columns(run.metrics) for name, run in runs.items()}
-    metrics = (key for log in logs.values() for key in log if key.startswith("val_") and "examples" not in key)
+    metrics = (key for log in logs.values() for key in log if is_validation_curve(key))
     for key in dict.fromkeys(["train_loss", *metrics, "lr"]):
         # Each run has a curve in each figure, if only an empty one, and so keeps its colour.
         traces = [curve(name, log["step"], log.get(key, log["step"] * np.nan)) for name, log in logs.items()]

@@ -12,13 +12,13 @@ from plotly.offline import get_plotlyjs
 from raymill import storage
 from raymill.config.loading import flatten, read_values
 from raymill.run.folder import RunFolder
-from raymill.run.metrics import read_columns
+from raymill.run.metrics import base_name, read_columns
 from raymill.sweeps.folder import SweepFolder, shown
 
 type Figure = dict[str, Any]
 _MOST_POINTS = 1500
 _COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#ca8a04", "#64748b")
-_MOST_TRIAL_CURVES, _MOST_PLOTS = 40, 6
+_MOST_TRIAL_CURVES, _MOST_PLOTS, _MOST_PREVIEWS = 40, 6, 50
 _SPEED_STEPS = 20
 
 
@@ -27,15 +27,29 @@ def label(text: object) -> str:
     return html.escape(str(text), quote=False)
 
 
+def _thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The means of neighbouring points, and the spikes: those that lie twice as far from theirs as is usual."""
+    starts = np.linspace(0, len(x), _MOST_POINTS, endpoint=False).astype(int)
+    counts = np.diff(starts, append=len(x))
+    mean_x, mean_y = (np.add.reduceat(values, starts) / counts for values in (x, y))
+    away = np.abs(y - np.repeat(mean_y, counts))
+    furthest = np.maximum.reduceat(away, starts)
+    unusual = np.flatnonzero(furthest > 2 * np.median(furthest[counts > 1]) + 1e-9 * np.abs(mean_y))
+    spikes = [starts[at] + away[starts[at] :][: counts[at]].argmax() for at in unusual]
+    x, y = np.append(mean_x, x[spikes]), np.append(mean_y, y[spikes])
+    return x[order := np.argsort(x)], y[order]
+
+
 def curve(name: str, x: np.ndarray, y: np.ndarray, **style: Any) -> dict[str, Any]:
-    """The finite points; of a long run, the means of neighbouring ones."""
+    """The finite points; of a long run, fewer."""
     kept = np.isfinite(y)
-    x, y = x[kept], y[kept]
-    if len(x) > _MOST_POINTS:
-        starts = np.linspace(0, len(x), _MOST_POINTS, endpoint=False).astype(int)
-        x, y = (np.add.reduceat(values, starts) / np.diff(starts, append=len(values)) for values in (x, y))
+    x, y = _thinned(x[kept], y[kept]) if kept.sum() > _MOST_POINTS else (x[kept], y[kept])
     mode = "lines+markers" if len(x) < 40 else "lines"
-    return {"name": label(name), "x": x.tolist(), "y": y.astype(np.float32).round(12).tolist(), "mode": mode, **style}
+    return {"name": label(name), "x": x.round(1).tolist(), "y": [float(f"{v:.7g}") for v in y], "mode": mode, **style}
+
+
+def is_validation_curve(column: str) -> bool:
+    return column.startswith("val_") and "examples" not in base_name(column)
 
 
 def figure(title: str, traces: Sequence[Mapping[str, Any]], x: str = "step", y: str = "", **x_axis: Any) -> Figure:
@@ -67,10 +81,13 @@ def _run_figures(run: RunFolder, summary: Mapping[str, Any]) -> Iterator[Figure]
     columns = read_columns(run.metrics)
     if not len(step := columns["step"]):
         return
-    yield figure("Loss", [curve(name, step, columns[name]) for name in ("train_loss", "val_loss")])
-    for name, values in columns.items():
-        if name.startswith("val_") and name != "val_loss" and "examples" not in name and np.isfinite(values).sum() > 1:
-            yield figure(name, [curve(name, step, values)])
+    charts = {"val_loss": ["train_loss"]}  # a metric shares its chart with the same on each source
+    for name in filter(is_validation_curve, columns):
+        charts.setdefault(base_name(name), []).append(name)
+    for title, names in charts.items():
+        traces = [curve(name, step, columns[name]) for name in names]
+        if title == "val_loss" or any(len(trace["x"]) > 1 for trace in traces):
+            yield figure("Loss" if title == "val_loss" else title, traces)
     yield figure("Learning rate", [curve("lr", step, columns["lr"])])
     yield figure("Gradient norm", [curve("grad_norm", step, columns["grad_norm"])])
     apart = max(1, min(_SPEED_STEPS, len(step) // 10))
@@ -85,14 +102,13 @@ def _run_figures(run: RunFolder, summary: Mapping[str, Any]) -> Iterator[Figure]
 
 def _sweep_figures(sweep: SweepFolder, space: Mapping[str, Any]) -> Iterator[Figure]:
     furthest = sorted(sweep.trials, key=lambda trial: (trial is not sweep.best, not trial.complete))
-    logs = [(trial, read_columns(trial.folder.metrics)) for trial in furthest[:_MOST_TRIAL_CURVES]]
-    for name in (sweep.metric, "train_loss"):
-        traces = []
-        for trial, log in sorted(logs, key=lambda pair: pair[0].number):
+    curves: dict[str, list[dict[str, Any]]] = {sweep.metric: [], "train_loss": []}
+    for trial in sorted(furthest[:_MOST_TRIAL_CURVES], key=lambda trial: trial.number):
+        log, line = read_columns(trial.folder.metrics), {"width": 4 if trial is sweep.best else 1}
+        for name, traces in curves.items():
             if (values := log.get(f"rung_{name}", log.get(name))) is not None:
-                line = {"width": 4 if trial is sweep.best else 1}
                 traces.append(curve(f"trial {trial.number}", log["step"], values, line=line))
-        yield figure(name, traces)
+    yield from (figure(name, traces) for name, traces in curves.items())
     for key, span in space.items():
         kinds = {type(trial.point[key]) for trial in sweep.trials}
         scale = "log" if "loguniform" in span else "linear" if kinds <= {int, float} else "category"
@@ -116,13 +132,15 @@ def _text(value: Any) -> str:
 def write_report(run: RunFolder) -> str:
     summary = run.read_summary()
     config = storage.read_bytes(run.config).decode() if storage.exists(run.config) else ""
-    tables = {"Samples": summary.get("samples"), "Previews": summary.get("previews")}
+    previews = summary.get("previews") or []
+    previews = previews[:: -(len(previews) // _MOST_PREVIEWS) - 1][::-1]  # evenly spaced, up to the last
+    tables = {"Samples": summary.get("samples"), "Previews": previews}
     if summary.get("sweep") and "metric" in summary:
         sweep = SweepFolder(run.location, summary["metric"], summary["mode"])
         figures = list(_sweep_figures(sweep, read_values(run.config)["sweep"]["space"]))
         tables["Trials"] = [
             {"trial": trial.number, "status": trial.status, **trial.point}
-            | {name: trial.summary.get(name) for name in (sweep.metric, "steps", "error")}
+            | {name: trial.summary.get(name) for name in (*sweep.metrics, "steps", "error")}
             for trial in sweep.trials
         ]
     else:

@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,28 +17,43 @@ from raymill import storage
 from raymill.errors import InputError, refuse_newer
 from raymill.ops import dtensor
 
-FORMAT = 1
+FORMAT = 2
 STATE, METRICS = "state.json", "metrics.csv"
 # Tensors are cut into files of about this size, so that reading or writing one takes little extra memory.
 _FILE_BYTES = 128 << 20
-_NAME = re.compile(r"step-(\d{8,})")
+_NAME, _MANIFEST = re.compile(r"step-(\d{8,})"), re.compile(r"manifest-\d+\.json")
 
 
 class Damaged(InputError):
     """A checkpoint that was once complete no longer is."""
 
 
-def snapshot(state: Mapping[str, Tensor], is_main: bool) -> dict[str, Tensor]:
-    """Host copies of the slices that this worker writes, each under `name@offset` along the tensor's first axis."""
+def share(state: Mapping[str, Tensor], rank: int, writers: int) -> dict[str, range]:
+    """The rows that a writer takes of tensors that every worker holds: one of `writers` equal stretches of bytes."""
+    total, passed, rows = sum(tensor.nbytes for tensor in state.values()), 0, {}
+    for name, tensor in state.items():
+        count = len(torch.atleast_1d(tensor))
+        edges = ((total * at // writers - passed) * count // max(1, tensor.nbytes) for at in (rank, rank + 1))
+        rows[name] = (
+            range(*(min(max(edge, 0), count) for edge in edges)) if tensor.nbytes else range(count * (not rank))
+        )
+        passed += tensor.nbytes
+    return rows
+
+
+def snapshot(state: Mapping[str, Tensor], is_main: bool, shared: Mapping[str, range]) -> dict[str, Tensor]:
+    """Host copies of the slices that this worker writes, each under `name@offset` along the tensor's first axis.
+
+    These are its `shared` rows and its own under FSDP. The main worker writes all other tensors.
+    """
     pieces = {}
     for name, tensor in state.items():
-        first = dtensor.first_row(tensor)
-        if first is None and not is_main:
-            continue
-        local = torch.atleast_1d(dtensor.local(tensor).detach())
+        first, local = dtensor.first_row(tensor), torch.atleast_1d(dtensor.local(tensor).detach())
+        rows = shared.get(name, range(len(local) if is_main or first is not None else 0))
         count = max(1, _FILE_BYTES * len(local) // max(1, local.nbytes))
-        for at in range(0, len(local), count):
-            pieces[f"{name}@{(first or 0) + at}"] = local[at : at + count].to("cpu", copy=True).contiguous()
+        for at in rows[::count]:
+            piece = local[at : min(at + count, rows.stop)]
+            pieces[f"{name}@{(first or 0) + at}"] = piece.to("cpu", copy=True).contiguous()
     return pieces
 
 
@@ -71,7 +87,9 @@ class Checkpoint:
         """Oldest first, complete or not."""
         return sorted(found for name in storage.list_names(folder) if (found := cls.at(storage.join(folder, name))))
 
-    def write(self, pieces: dict[str, Tensor], others: Mapping[str, bytes], rank: int, writers: int) -> None:
+    def write(
+        self, pieces: dict[str, Tensor], others: Mapping[str, bytes], rank: int, writers: int, attempt: str
+    ) -> None:
         """Writes one worker's part, and its manifest last. Empties `pieces` as it goes."""
         listed: dict[str, Any] = {}
 
@@ -84,25 +102,34 @@ class Checkpoint:
             put(f"tensors-{rank}-{number}.safetensors", safetensors.torch.save(file), rows=lengths)
         for name, content in others.items():
             put(name, content)
-        manifest = {"format": FORMAT, "writers": writers, "files": listed}
+        manifest = {"format": FORMAT, "writers": writers, "attempt": attempt, "files": listed}
         storage.write_json(storage.join(self.location, f"manifest-{rank}.json"), manifest)
+
+    def manifests(self) -> set[str]:
+        return set(filter(_MANIFEST.fullmatch, storage.list_names(self.location)))
+
+    def _manifest(self, name: str) -> tuple[int, str | None, dict[str, Any]]:
+        content = storage.read_bytes(location := storage.join(self.location, name))
+        try:
+            manifest = json.loads(content)
+            refuse_newer(self.location, manifest["format"], FORMAT)
+            return int(manifest["writers"]), manifest.get("attempt"), dict(manifest["files"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{location} is damaged") from error
 
     def files(self) -> dict[str, Any] | None:
         """What the manifests list, or None if some worker did not finish writing."""
-        listed: dict[str, Any] = {}
-        rank, writers = 0, 1
-        while rank < writers:
-            location = storage.join(self.location, f"manifest-{rank}.json")
-            if not storage.exists(location):
-                return None
-            content = storage.read_bytes(location)
-            try:
-                manifest = json.loads(content)
-                refuse_newer(self.location, manifest["format"], FORMAT)
-                listed |= manifest["files"]
-                rank, writers = rank + 1, int(manifest["writers"])
-            except (ValueError, KeyError, TypeError) as error:
-                raise Damaged(f"{location} is damaged") from error
+        if not storage.exists(storage.join(self.location, "manifest-0.json")):
+            return None
+        writers, attempt, listed = self._manifest("manifest-0.json")
+        names = [f"manifest-{rank}.json" for rank in range(1, writers)]
+        if names and not self.manifests().issuperset(names):
+            return None
+        with ThreadPoolExecutor(storage.REMOTE_THREADS) as pool:
+            for _, its_attempt, files in pool.map(self._manifest, names):
+                if its_attempt != attempt:  # a worker that outlived a restart wrote it, perhaps with other rows
+                    return None
+                listed |= files
         return listed
 
     def _listed(self) -> dict[str, Any]:
@@ -166,8 +193,7 @@ def prune(folder: str, keep: int, best: int | None) -> None:
     for checkpoint in reversed(Checkpoint.all(folder)):
         if kept < keep and (state := checkpoint.state()):
             kept += 1
-            # A resume would start here, and needs the best step as this checkpoint knows it. Under FSDP that may not
-            # be `best`, whose checkpoint other workers may still be writing.
+            # A resume would start here, and needs the best step as this checkpoint knows it, which may not be `best`.
             spared.add(state["progress"]["best_step"] if kept == 1 else None)
         elif kept and checkpoint.step not in spared:
             checkpoint.delete()

@@ -5,6 +5,7 @@ import os
 from raymill import storage
 from raymill.run.checkpoints import Checkpoint
 from raymill.run.folder import RunFolder
+from raymill.run.metrics import PARTS, list_parts
 
 
 def _copy(source: str, target: str) -> None:
@@ -27,7 +28,9 @@ def _state_into(run: RunFolder, step: int | None, target: RunFolder) -> None:
     """What the run began with, which scoring against a reference needs too, and the checkpoint of `step`, if any."""
     state = Checkpoint.of(run.checkpoints, step).state() if step else None
     steps = sorted(n for n in {step, (state or {}).get("progress", {}).get("best_step")} if n)
-    for entry in (run.start, run.start_pin, run.assets, *(Checkpoint.of(run.checkpoints, n).location for n in steps)):
+    parts = [part for first, part in list_parts(run.location).items() if first <= (step or 0)]
+    saved = [Checkpoint.of(run.checkpoints, n).location for n in steps]
+    for entry in (run.start, run.start_pin, run.assets, *parts, *saved):
         _copy(entry, target.location + entry[len(run.location) :])
 
 
@@ -46,6 +49,7 @@ def inherit(source: RunFolder, run: RunFolder) -> None:
     run.write_summary({"status": "waiting"})
     run.drop_checkpoints_after(0)
     run.forget_start()
-    storage.delete(run.assets)
+    for entry in (run.assets, run / PARTS):
+        storage.delete(entry)
     if state:
         _state_into(source, state["progress"]["step"], run)

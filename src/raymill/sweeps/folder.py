@@ -10,6 +10,7 @@ from raymill import folders, storage
 from raymill.config.loading import read_values, to_yaml
 from raymill.errors import InputError
 from raymill.run.folder import COMPLETE, FINISHED, RunFolder
+from raymill.run.metrics import base_name
 
 POINT = "point.json"
 
@@ -82,6 +83,12 @@ class SweepFolder:
         ranked = [trial for trial in self.trials if trial.complete and trial.value is not None]
         return min(ranked, key=lambda trial: sign * trial.summary[self.metric], default=None)
 
+    @property
+    def metrics(self) -> list[str]:
+        """The one that ranks the trials, and the same on each source."""
+        given = (name for trial in self.trials for name in trial.summary if base_name(name) == base_name(self.metric))
+        return list(dict.fromkeys([self.metric, *given]))
+
     def rung_results(self, share: float) -> dict[int, float]:
         """By trial. The value is in a file's name, so that one listing reads them all."""
         names = [name for name in storage.list_names(self.root / f"rungs/{share!r}") if "=" in name and name[0] != "."]
@@ -98,9 +105,10 @@ class SweepFolder:
 
     def write_table(self) -> None:
         keys, text = list(self.trials[0].point) if self.trials else [], io.StringIO()
-        rows = [["trial", "status", *keys, self.metric, "steps", "train_seconds", "error"]]
+        results = [*self.metrics, "steps", "train_seconds", "error"]
+        rows = [["trial", "status", *keys, *results]]
         for trial in self.trials:
-            facts = [trial.summary.get(name) for name in (self.metric, "steps", "train_seconds", "error")]
+            facts = [trial.summary.get(name) for name in results]
             swept = ["null" if trial.point[key] is None else trial.point[key] for key in keys]
             rows.append([_cell(value) for value in (trial.number, trial.status, *swept, *facts)])
         csv.writer(text).writerows(rows)
