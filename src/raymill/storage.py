@@ -9,10 +9,10 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
@@ -21,22 +21,20 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raymill.errors import InputError, blame
+from raymill.listings import FOLDER, MISSING, Entry, Listings
+from raymill.listings import FileInfo as FileInfo
 
 type Location = str | os.PathLike[str]
 
-REMOTE_THREADS = 16
+REMOTE_THREADS = 32
 _COPY_BYTES = 16 << 20
+_SMALL_BYTES = 256 << 10
 _URI = re.compile(r"([a-z][a-z0-9+.-]+://[^/]*)(.*)", re.IGNORECASE | re.DOTALL)
 _RETRY_WAITS = (0.2, 1.0, 4.0, 15.0)
 # pyarrow raises a plain OSError for these too, and no retry would change them.
 _REFUSED = re.compile(r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|HTTP status 403")
-
-
-@dataclass(frozen=True)
-class FileInfo:
-    location: str
-    size: int
-    modified_ns: int
+_ABSENT = re.compile(r"NO_SUCH_KEY|InvalidRange|HTTP status 416")
+_listings = ContextVar[list[Listings] | None]("listings", default=None)  # in a list, so that threads share a reset
 
 
 def is_remote(location: str) -> bool:
@@ -92,45 +90,90 @@ def _retried[T](location: str, action: Callable[[], T]) -> T:
         except OSError as error:
             if _REFUSED.search(str(error)):
                 raise PermissionError(f"{location}: {error}") from error
-            if not waits or isinstance(error, FileNotFoundError | PermissionError):
+            if not waits or isinstance(error, FileNotFoundError | PermissionError) or _ABSENT.search(str(error)):
                 raise
             time.sleep(waits.pop(0))
 
 
-def _info(location: str) -> fs.FileInfo:
+def in_threads[A, T](function: Callable[[A], T], arguments: Iterable[A]) -> Iterator[T]:
+    """As `map`, with the waits for a store side by side."""
+    with ThreadPoolExecutor(REMOTE_THREADS) as pool:
+        context = copy_context()
+        yield from pool.map(lambda each: context.copy().run(function, each), arguments)
+
+
+@contextmanager
+def listing_once(*folders: str) -> Iterator[None]:
+    """Inside, each remote folder is listed once, and what was read is not fetched again. These are listed first.
+
+    Changes by other processes go unseen until `forget_listings`.
+    """
+    token = _listings.set(_listings.get() or [Listings()])
+    try:
+        for folder in filter(is_remote, folders):
+            _entries(folder, recursive=True)
+        yield
+    finally:
+        _listings.reset(token)
+
+
+def forget_listings() -> None:
+    if held := _listings.get():
+        held[0] = Listings()
+
+
+def _known(location: str) -> Listings | None:
+    return held[0] if (held := _listings.get()) and is_remote(location) else None
+
+
+def _entry(info: fs.FileInfo) -> Entry:
+    kinds = {fs.FileType.NotFound: MISSING, fs.FileType.Directory: FOLDER}
+    return kinds.get(info.type) or Entry("file" if info.is_file else "special", info.size or 0, info.mtime_ns or 0)
+
+
+def _info(location: str) -> Entry:
+    if (known := _known(location)) and (entry := known.entry(location)):
+        return entry
     system, path = _locate(location)
-    return _retried(location, lambda: system.get_file_info(path))
+    entry = _entry(_retried(location, lambda: system.get_file_info(path)))
+    if known:
+        known.asked[location] = entry
+    return entry
 
 
 def exists(location: str) -> bool:
-    return bool(_info(location).type != fs.FileType.NotFound)
+    return _info(location) != MISSING
 
 
 def is_folder(location: str) -> bool:
-    return bool(_info(location).type == fs.FileType.Directory)
+    return _info(location) == FOLDER
 
 
 def is_file(location: str) -> bool:
-    return _info(location).type not in (fs.FileType.NotFound, fs.FileType.Directory)
+    return _info(location) not in (MISSING, FOLDER)
 
 
 def stat(location: str) -> FileInfo:
-    info = _info(location)
-    if info.type != fs.FileType.File:
+    if (info := _info(location)).kind != "file":
         raise InputError(f"{location}: no such file")
-    return FileInfo(location, info.size, info.mtime_ns or 0)
+    return FileInfo(location, info.size, info.modified_ns)
 
 
-def _entries(folder: str, recursive: bool) -> list[tuple[str, fs.FileInfo]]:
+def _entries(folder: str, recursive: bool) -> list[tuple[str, Entry]]:
+    if (known := _known(folder)) and known.covers(folder):
+        return sorted(known.entries(folder, recursive))
     system, path = _locate(folder)
     selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive)
     infos = _retried(folder, lambda: system.get_file_info(selector))
     try:
-        return sorted(((info.path[len(path) :].lstrip("/"), info) for info in infos), key=lambda entry: entry[0])
+        entries = sorted((info.path[len(path) :].lstrip("/"), _entry(info)) for info in infos)
     except UnicodeDecodeError as error:
         raise InputError(
             f"{error.object.decode(errors='backslashreplace')}: the name is not UTF-8; rename it"
         ) from None
+    if known and recursive:
+        known.add(folder, entries)
+    return entries
 
 
 def list_names(folder: str) -> list[str]:
@@ -140,15 +183,23 @@ def list_names(folder: str) -> list[str]:
 def list_files(folder: str, recursive: bool = True) -> list[FileInfo]:
     """Sorted by name. A broken link is listed, so that reading it fails instead of its data going unnoticed."""
     return [
-        FileInfo(join(folder, relative), info.size or 0, info.mtime_ns or 0)
+        FileInfo(join(folder, relative), info.size, info.modified_ns)
         for relative, info in _entries(folder, recursive)
-        if info.type != fs.FileType.Directory
+        if info != FOLDER
     ]
 
 
 def _read_at(location: str, file: pa.NativeFile, end: int, span: tuple[int, int]) -> bytes:
     offset, size = span[0], min(span[1], end - span[0])
-    return _retried(location, lambda: file.read_at(size, offset)) if size > 0 else b""
+    if size <= 0:
+        return b""
+    if not (known := _known(location)):
+        return _retried(location, lambda: file.read_at(size, offset))
+    if (content := known.read(location, offset, size)) is None:
+        start, count = (0, end) if end <= _SMALL_BYTES else (offset, size)
+        known.keep(location, start, content := _retried(location, lambda: file.read_at(count, start)))
+        content = content[offset - start : offset - start + size]
+    return content
 
 
 class _Retrying(io.RawIOBase):
@@ -174,20 +225,34 @@ def open_input(location: str) -> pa.NativeFile:
     return pa.PythonFile(_Retrying(location, file), "r") if is_remote(location) else file
 
 
-def _open(location: str) -> pa.NativeFile:
+def _open(location: str, size: int | None = None) -> pa.NativeFile:
     system, path = _locate(location)
+    if size is None and (known := _known(location)) and (entry := known.entry(location)) and entry.kind == "file":
+        size = entry.size
     with blame(f"{location}: cannot be read", OSError):
-        return _retried(location, lambda: system.open_input_file(path))
+        if size is None:
+            return _retried(location, lambda: system.open_input_file(path))
+        from pyarrow import dataset
+
+        # Only this way is a file opened without a request for its size. The format plays no part.
+        return dataset.IpcFileFormat().make_fragment(path, system, file_size=size).open()
 
 
 def read_ranges(location: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """The bytes at each (offset, size). A range past the end comes back short."""
     with _open(location) as file, blame(f"{location}: cannot be read", OSError):
         read = partial(_read_at, location, file, file.size())
-        if not is_remote(location):
-            return [read(span) for span in ranges]
-        with ThreadPoolExecutor(REMOTE_THREADS) as pool:
-            return list(pool.map(read, ranges))
+        return list((in_threads if is_remote(location) and len(ranges) > 1 else map)(read, ranges))
+
+
+def read_exactly(location: str, offset: int, size: int) -> bytes:
+    """A range that the file had when it was indexed. It takes one request."""
+    remote = is_remote(location)
+    with _open(location, offset + size if remote else None) as file, blame(f"{location}: cannot be read", OSError):
+        content = _retried(location, lambda: file.read_at(size, offset)) if size else b""
+    if len(content) < size:
+        raise InputError(f"{location}: is shorter than when it was indexed")
+    return content
 
 
 def read_bytes(location: str) -> bytes:
@@ -211,6 +276,9 @@ def move_file(file: Path, location: str) -> None:
 
     if is_remote(location):
         _retried(location, upload)
+        if known := _known(location):
+            known.written(location, size := file.stat().st_size)
+            known.keep(location, 0, file.read_bytes() if size <= _COPY_BYTES else b"")
         return
     with open(file, "rb") as written:
         os.fsync(written.fileno())
@@ -250,8 +318,12 @@ def write_json(location: str, value: Any) -> None:
 
 def delete(location: str) -> None:
     system, path = _locate(location)
+    if _known(location) and not exists(location):
+        return
     with suppress(FileNotFoundError):
         _retried(location, lambda: (system.delete_dir if is_folder(location) else system.delete_file)(path))
+    if is_remote(location):
+        forget_listings()
 
 
 def copy_file(source: str, target: str) -> None:
@@ -260,13 +332,14 @@ def copy_file(source: str, target: str) -> None:
 
 
 def copy_folder(source: str, target: str, files: Sequence[FileInfo] | None = None) -> None:
-    for file in list_files(source) if files is None else files:
-        copy_file(file.location, target + file.location[len(source) :])
+    locations = [file.location for file in (list_files(source) if files is None else files)]
+    list(in_threads(lambda location: copy_file(location, target + location[len(source) :]), locations))
 
 
 def local_folder(location: str) -> Path:
     """The folder itself, or a copy that lasts as long as this process, for libraries that need a path."""
-    return _downloaded(location, tuple(list_files(location))) if is_remote(location) else Path(location)
+    with listing_once():
+        return _downloaded(location, tuple(list_files(location))) if is_remote(location) else Path(location)
 
 
 def local_file(location: str) -> Path:

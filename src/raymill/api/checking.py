@@ -20,11 +20,12 @@ import torch
 from raymill import storage
 from raymill.api.loading import load_recipe, with_start
 from raymill.api.sweep_requests import read_sweep
-from raymill.api.training import describe, job_of, mapper_for
+from raymill.api.training import describe, describe_sources, job_of, mapper_for
 from raymill.callbacks import defaults, trackers
 from raymill.config.loading import ConfigSource, read_values
 from raymill.data.index import Indexer
 from raymill.data.loading import Loader, Step
+from raymill.data.mixture import sources_of
 from raymill.engine import hardware, memory, self_check, startup
 from raymill.engine.distributed import World
 from raymill.engine.execution import Execution, Fallback
@@ -38,7 +39,8 @@ from raymill.run.folder import RunFolder
 
 _TIMED_SECONDS, _TIMED_STEPS = 2.0, 30
 _SHOWN_CHARACTERS, _LISTED_ALIKE = 1200, 3
-_PERCENTILES = {"shortest": 0, "median": 50, "95% up to": 95, "longest": 100}
+_MEASURED = 1 << 20  # examples, at most
+_PERCENTILES = {"shortest": 0, "median": 50, "95% up to": 95}
 
 
 def _timed(trainer: TrainStep, step: Step | InputError, shares: bool = True) -> tuple[float, float]:
@@ -100,7 +102,7 @@ def _steps(job: Job) -> Iterator[str]:
         else min(execution.micro_batch_size, memory.micro_batch_size(trainer, examples))
     )
     ids = np.tile(memory.heaviest_row(examples), size)
-    tokens = int(examples.lengths[ids].sum())
+    tokens = int(examples.lengths_of(ids).sum())
     loss = _timed(trainer, Step(0, [examples.collate(examples.read(ids, 1))], 1, len(ids), tokens), shares=False)[1]
     yield (
         f"largest batch: {size} rows a pass, {tokens:,} tokens, loss {loss:.4g}, "
@@ -117,11 +119,15 @@ def _steps(job: Job) -> Iterator[str]:
 
 
 def _data(job: Job) -> Iterator[str]:
-    yield describe(job)
-    for name, examples in (("training", job.corpus.train), ("validation", job.corpus.val)):
-        if examples:
-            lengths = [f"{kind} {np.percentile(examples.lengths, share):,.0f}" for kind, share in _PERCENTILES.items()]
-            yield f"{name} lengths: {', '.join(lengths)}"
+    yield from (describe(job), *describe_sources(job))
+    for side, examples in (("training", job.corpus.train), ("validation", job.corpus.val)):
+        for name, source in sources_of(examples).items() if examples else ():
+            some = next(source.windows())[1].lengths
+            some = some[:: len(some) // _MEASURED + 1]
+            lengths = {kind: np.percentile(some, share) for kind, share in _PERCENTILES.items()}
+            lengths["longest"] = source.max_length()
+            figures = ", ".join(f"{kind} {length:,.0f}" for kind, length in lengths.items())
+            yield f"{side} lengths{f' in {name}' * bool(name)}: {figures}"
     first = job.plan.rows(0)[0][:1]
     text = job.recipe.show(storage.local_folder(job.corpus.assets), job.corpus.train.read(first, job.plan.salt(0))[0])
     half = _SHOWN_CHARACTERS // 2

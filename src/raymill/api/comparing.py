@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 from raymill import storage
@@ -18,7 +18,7 @@ from raymill.run.folder import RunFolder
 from raymill.sources.prompt_files import Records
 from raymill.storage import Location
 
-_PROMPTS, _MOST_PROMPTS, _LOOKED_AT = 8, 200, 20_000
+_PROMPTS, _MOST_PROMPTS, _LOOKED_AT, _KNOWN_ANSWERS = 8, 200, 20_000, 200_000
 
 type Record = dict[str, Any]
 
@@ -28,11 +28,17 @@ def _held_out(evaluator: EvalStep, run: RunFolder, scratch: str) -> Iterator[Rec
     recipe, data = evaluator.recipe, evaluator.recipe.config.data
     if not (examples := own_validation(recipe, run, scratch)):
         return
-    is_among = recipe.among(examples)
-    for _, record in islice(Records(data.val_path or data.path, scratch, recipe.prompt_columns), _LOOKED_AT):
-        with suppress(InputError):
-            if is_among(recipe.prompt(evaluator.model, record)):
-                yield record
+    is_among = recipe.among(examples.sample(_KNOWN_ANSWERS))
+    locations = [data.val_path] if data.val_path else data.locations
+
+    def found_in(location: str) -> Iterator[Record]:
+        with suppress(InputError) if len(locations) > 1 else nullcontext():  # a source need not hold prompts
+            for _, record in islice(Records(location, scratch, recipe.prompt_columns), _LOOKED_AT):
+                with suppress(InputError):
+                    if is_among(recipe.prompt(evaluator.model, record)):
+                        yield record
+
+    yield from filter(None, chain.from_iterable(zip_longest(*map(found_in, locations))))
 
 
 def _chosen(run: RunFolder, data: str | None, keys: Sequence[str]) -> list[tuple[str, Record]]:

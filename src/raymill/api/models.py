@@ -10,6 +10,7 @@ import torch
 
 from raymill import folders, storage
 from raymill.api.loading import first_model, open_model
+from raymill.api.training import corpus_of
 from raymill.data import splits
 from raymill.data.examples import Examples
 from raymill.data.index import Indexer, version_of
@@ -42,9 +43,9 @@ def _own_validation(recipe: Recipe[Any, Any], run: RunFolder, indexer: Indexer, 
         if pin and "data.val_path" not in keys and pin != splits.validation_fingerprint(indexer):
             raise InputError(f"data.val_path: {settings.val_path} has changed since the run; name it with --data")
         return examples
-    examples = recipe.index(indexer).val
+    examples = corpus_of(recipe, indexer).val
     if "data.val_fraction" in keys or run.data_fingerprint().partition("-")[0] != indexer.fingerprint:
-        what = "data.val_fraction" if "data.val_fraction" in keys else f"data.path: {settings.path}"
+        what = "data.val_fraction" if "data.val_fraction" in keys else f"data.path: {', '.join(settings.locations)}"
         raise InputError(
             f"{what} has changed since the run, so its split would take in examples that were trained on; "
             "name validation data with --data"

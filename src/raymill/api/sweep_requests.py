@@ -32,7 +32,7 @@ class Template:
         # The keys as typed, so that defaults which depend on swept keys still follow them, but with paths resolved.
         self._values, resolved = values, flatten(self.recipe.config.model_dump(mode="json"))
         for key, typed in flatten(values).items():
-            if isinstance(typed, str | os.PathLike) and resolved.get(key, typed) != typed:
+            if (isinstance(typed, str | os.PathLike) or key == "data.path") and resolved.get(key, typed) != typed:
                 set_key(values, key, resolved[key])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,7 +75,8 @@ def _mode(request: Request) -> str:
             raise InputError(f"sweep.space.{key}: cannot be swept, as it is no choice about how the model is trained")
         if inner := next((other for other in sweep.space if other.startswith(f"{key}.")), None):
             raise InputError(f"sweep.space: {key} holds {inner}; sweep one of them, with whole sections as choices")
-        if key in request.recipe.validation_keys or (key == "data.path" and not request.recipe.config.data.val_path):
+        other_data = key.startswith("data.path") and not key.endswith(".weight")
+        if key in request.recipe.validation_keys or (other_data and not request.recipe.config.data.val_path):
             raise InputError(f"sweep.space.{key}: the trials would be validated on different data")
     if not (goal := goals.get(base_name(sweep.metric))):
         if not sweep.mode or not sweep.metric.startswith("val_"):

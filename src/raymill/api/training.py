@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from raymill import folders, storage
 from raymill.api.datasets import Datasets
 from raymill.api.loading import final_checkpoint, load_recipe, save_checkpoint, with_start
@@ -16,8 +18,11 @@ from raymill.cluster import on_cluster, uses_ray
 from raymill.config import Config
 from raymill.config.loading import ConfigSource, read_values
 from raymill.data import splits
+from raymill.data.examples import Corpus
 from raymill.data.fingerprints import Mapper, digest
 from raymill.data.index import VERSION, Indexer, map_in_processes, version_of
+from raymill.data.mixture import MixturePlan, each_source, mixed, sources_of
+from raymill.data.planning import plan_for
 from raymill.engine import changes, hardware, optimizer
 from raymill.engine.callback import Callback, Report, broadcast
 from raymill.engine.distributed import World
@@ -64,7 +69,24 @@ def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
     optimizer.check(recipe.config)
     if (metric := recipe.config.train.best_metric).partition("/")[0] not in {"val_loss", *recipe.goals}:
         raise InputError(f"train.best_metric: choose from {', '.join(recipe.goals)}, not {metric!r}")
-    data, corpus = recipe.config.data, recipe.index(indexer)
+    with storage.listing_once(indexer.cache):
+        return _job_of(recipe, indexer)
+
+
+def corpus_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Corpus:
+    config = recipe.config
+    if recipe.mixes or not config.data.sources:
+        return recipe.index(indexer)
+    each = [type(recipe)(config.model_copy(update={"data": data}), recipe.start) for data in each_source(config.data)]
+    found = [one.index(indexer) for one in each]
+    for source, corpus in zip(config.data.sources, found, strict=True):
+        if asset_hashes(corpus.assets) != asset_hashes(found[0].assets):
+            raise InputError(f"data.path: {source.name} needs another model than {config.data.sources[0].name} does")
+    return Corpus(*mixed(config.data, [(corpus.train, corpus.val) for corpus in found]), found[0].assets)
+
+
+def _job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
+    data, corpus = recipe.config.data, corpus_of(recipe, indexer)
     if not len(corpus.train):
         cause = f"; the first bad record: {indexer.skipped[0]}" if indexer.skipped else ""
         cause += "".join(f"; {notice}" for notice in indexer.notices)
@@ -82,16 +104,28 @@ def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
         raise InputError("train.patience needs validation data: set data.val_path or data.val_fraction")
     pins = {"validation_fingerprint": splits.validation_fingerprint(indexer)} if data.val_path else {}
     corpus = replace(corpus, train=corpus.train.sample(data.max_train_examples), val=val)
-    return Job(recipe, corpus, fingerprint, len(indexer.skipped), pins=pins)
+    plan = plan_for(indexer, corpus.train, recipe.config.train, recipe.config.seed)
+    return Job(recipe, corpus, plan, fingerprint, len(indexer.skipped), pins=pins)
 
 
 def describe(job: Job) -> str:
     corpus, plan = job.corpus, job.plan
     packs = f" in {plan.rows_per_epoch:,} packs, {plan.fill:.1%} full" if plan.fill else ""
     return (
-        f"{len(corpus.train):,} training examples ({corpus.train.lengths.sum():,} tokens{packs}), "
+        f"{len(corpus.train):,} training examples ({corpus.train.total_length():,} tokens{packs}), "
         f"{len(corpus.val or ()):,} for validation; {job.steps:,} steps"
     )
+
+
+def describe_sources(job: Job) -> Iterator[str]:
+    """A line for each source of a mixture."""
+    if isinstance(plan := job.plan, MixturePlan):
+        epochs = job.steps / -(-plan.rows_per_epoch // plan.batch_size)
+        for (name, source), share, pace in zip(
+            sources_of(job.corpus.train).items(), plan.shares, plan.paces, strict=True
+        ):
+            seen = np.format_float_positional(pace * epochs, 3, fractional=False, trim="-")
+            yield f"source {name}: {len(source):,} examples, {share:.1%} of the tokens, seen {seen} times in this run"
 
 
 def _earlier_fingerprint(
@@ -164,6 +198,13 @@ def prepare_run(
     version: int = VERSION,
 ) -> Job | dict[str, Any]:
     """The job for a folder that this process holds, or the summary if its run is finished."""
+    with storage.listing_once(recipe.config.output):
+        return _prepare_run(recipe, owner, say, mapper, rewind, version)
+
+
+def _prepare_run(
+    recipe: Recipe[Any, Any], owner: str, say: Callable[[str], None], mapper: Mapper, rewind: int | None, version: int
+) -> Job | dict[str, Any]:
     config, folder = recipe.config, RunFolder(recipe.config.output)
     summary, state = folder.read_summary(), folder.newest_state() or {}
     fingerprint = _earlier_fingerprint(folder, config, summary, state)
@@ -184,7 +225,7 @@ def prepare_run(
         with blame("--from-checkpoint"):
             Checkpoint.of(folder.checkpoints, rewind).verify()
         folder.drop_checkpoints_after(rewind)
-    for notice in (*indexer.all_notices(), describe(job)):
+    for notice in (*indexer.all_notices(), describe(job), *describe_sources(job)):
         say(notice)
     folder.keep_model()
     folder.write_summary({"status": "running"})

@@ -1,5 +1,9 @@
 """Periodic validation, and samples of what the model makes."""
 
+from dataclasses import replace
+
+from raymill.data.examples import Examples
+from raymill.data.mixture import Mixture, sources_of
 from raymill.engine.callback import Callback
 from raymill.engine.evaluation import evaluate
 from raymill.engine.run_state import Run
@@ -7,8 +11,17 @@ from raymill.errors import InputError
 from raymill.run.metrics import base_name
 
 _FEWEST_EXAMPLES, _FEWEST_TO_STOP_BY = 16, 64
+_LOOKED_AT = 1 << 20
 # A forward pass costs about a third of a training step, so this keeps evaluation near a tenth of a run.
 _TOKENS_PER_TRAINED_TOKEN = 0.3
+
+
+def _shortest(examples: Examples) -> Examples:
+    """Of each source's first window."""
+    if isinstance(examples, Mixture):
+        return replace(examples, parts=list(map(_shortest, examples.parts)))
+    window = next(examples.windows())[1]
+    return window.subset(window.lengths[:_LOOKED_AT].argmin(keepdims=True))
 
 
 class Evaluate(Callback):
@@ -19,14 +32,14 @@ class Evaluate(Callback):
         self._every = train.eval_every or job.recipe.eval_every or job.plan.steps_per_epoch
         if not (val := job.corpus.val):
             return
-        trained = self._every * train.batch_size * job.corpus.train.lengths.sum() / job.plan.rows_per_epoch
-        affordable = int(trained * _TOKENS_PER_TRAINED_TOKEN / max(1.0, float(val.lengths.mean())))
-        fewest = _FEWEST_TO_STOP_BY if train.patience else _FEWEST_EXAMPLES
+        trained = self._every * train.batch_size * job.plan.tokens_per_epoch / job.plan.rows_per_epoch
+        affordable = int(trained * _TOKENS_PER_TRAINED_TOKEN / max(1.0, val.total_length() / len(val)))
+        fewest = (_FEWEST_TO_STOP_BY if train.patience else _FEWEST_EXAMPLES) * len(sources_of(val))
         progress.eval_examples = progress.eval_examples or max(fewest, affordable)  # the same after a resume
         self._examples = val.sample(progress.eval_examples)
         # Try one example now, so that a fault in evaluation shows before the training and not after it.
-        one = val.subset(val.lengths.argmin(keepdims=True))
-        wanted = base_name(train.best_metric)  # one example is of one source only
+        one = _shortest(val)
+        wanted = base_name(train.best_metric)
         self._check_given(wanted, evaluate(run.trainer, one, 1, run.scoring).metrics)
         decodes = wanted != "val_loss" and wanted not in evaluate(run.trainer, one, 1, None).metrics
         self._scoring = run.scoring if decodes or (run.scoring and run.scoring.periodic) else None

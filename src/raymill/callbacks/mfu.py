@@ -15,12 +15,12 @@ _PEAKS |= {"RTX 4090": 165, "Tesla T4": 65}
 def flops_per_token(job: Job, trainer: TrainStep) -> float:
     """Counted in a forward pass. The backward pass takes as many for the inputs, and as many for trained weights."""
     examples, ids = job.corpus.train, job.plan.rows(0)[0]
-    ids = ids[np.argsort(-examples.lengths[ids], kind="stable")]
+    ids = ids[np.argsort(-examples.lengths_of(ids), kind="stable")]
     with trainer.evaluating(), FlopCounterMode(display=False) as counter:
         trainer.forward(examples.collate(examples.read(ids, 0)))
     inner = [weight for block in job.recipe.blocks(trainer.model) for weight in block.parameters()]
     trained = sum(w.numel() for w in inner if w.requires_grad) / sum(w.numel() for w in inner) if inner else 1
-    return counter.get_total_flops() * (2 + trained) / int(examples.lengths[ids].sum())
+    return counter.get_total_flops() * (2 + trained) / int(examples.lengths_of(ids).sum())
 
 
 def mfu(job: Job, trainer: TrainStep, tokens_per_second: float) -> float | None:

@@ -1,7 +1,9 @@
 """Work spread over the cluster: in tasks, or if it needs a loaded model, in a Ray Data actor pool."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +15,8 @@ from raymill.cluster.session import secrets_for_workers
 from raymill.data.index import map_in_processes
 from raymill.errors import InputError, RaymillError
 
+_MOST_TASKS = 16384  # submitted at a time
+
 # Does one table's work, and returns the number of its rows.
 type Worker = Callable[[pa.Table], int]
 
@@ -21,11 +25,21 @@ def map_in_tasks(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
     """Indexing on a cluster. A head without CPUs, or with all of them taken, does the work itself."""
     if in_trial() or ray.available_resources().get("CPU", 0) < 1:
         return map_in_processes(calls)
-    task = ray.remote(lambda call: call())
+    return _in_order(calls)
+
+
+def _in_order(calls: Sequence[Callable[[], Any]]) -> Iterator[Any]:
+    task, waiting = ray.remote(lambda call: call()), iter(calls)
+    running = deque(task.remote(call) for call in islice(waiting, _MOST_TASKS))
     try:
-        return ray.get([task.remote(call) for call in calls])
+        while running:
+            running.extend(task.remote(call) for call in islice(waiting, 1))
+            yield ray.get(running.popleft())
     except ray.exceptions.RayTaskError as error:
         raise (error.cause if isinstance(error.cause, RaymillError | OSError) else error) from None
+    finally:
+        for reference in running:
+            ray.cancel(reference)
 
 
 class _Actor:

@@ -100,4 +100,5 @@ def stream(training: Sequence[str], loader: Loader, steps: range) -> Stream:
 
     Closing it does not wait for Ray Data, which may be stuck after a node was lost.
     """
+    loader = replace(loader, nodes=len(resources.reader_nodes(training) or set(training)))
     return prefetch(loader, steps, partial(_read_with_ray, training), wait=False)

@@ -17,6 +17,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
 from raymill import storage
+from raymill.config.schema import default_name
 from raymill.errors import InputError, blame
 
 type ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | BaseModel
@@ -111,8 +112,25 @@ def _override_value(key: str, text: str) -> Any:
     return _parse(text) if text and all(letter.isalnum() or letter in "+-." for letter in text.strip("-")) else text
 
 
+def _source(sources: list[Any], name: str, key: str) -> dict[str, Any]:
+    """A mixture's, by its name or its place."""
+    sources[:] = [source if isinstance(source, dict) else {"path": source} for source in sources]
+    names = [str(source.get("name") or default_name(source.get("path"))) for source in sources]
+    if name not in (choices := [*names, *map(str, range(len(names)))]):
+        raise InputError(f"{key}: there is no source {name}, only {', '.join(names)}")
+    return sources[choices.index(name) % len(names)]
+
+
 def set_key(values: dict[str, Any], key: str, value: Any) -> None:
     *sections, last = key.split(".")
+    data = values.get("data")
+    if (
+        len(sections) == 3
+        and key.startswith("data.path.")
+        and isinstance(data, dict)
+        and isinstance(data.get("path"), list)
+    ):
+        values, sections = _source(data["path"], sections[2], key), []
     for section in sections:
         if values.get(section) is None:
             values[section] = {}
@@ -155,8 +173,10 @@ def unknown_key(key: str, schema: type[BaseModel]) -> str:
 
 
 def _describe(error: ErrorDetails, schema: type[BaseModel]) -> str:
-    key = ".".join(str(part) for part in error["loc"])
+    key = ".".join(str(part) for part in error["loc"] if part not in (":one", ":list"))
     if error["type"] == "extra_forbidden":
+        if key.startswith("data.path."):
+            return f"{key}: unknown key; a source has path, weight and name"
         nested = "." in str(error["loc"][-1]) and key in known_keys(schema)
         return f"{key}: in a file, write it as nested keys" if nested else unknown_key(key, schema)
     if error["type"] == "missing":

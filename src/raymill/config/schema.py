@@ -1,13 +1,17 @@
 """The keys that all recipes share. A recipe subclasses the sections to add keys and change defaults."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    Tag,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -68,9 +72,45 @@ def _defaults(section: Section) -> dict[str, Any]:
     }
 
 
-class Data(Section):
+def default_name(path: object) -> str:
+    """Of a source: its path's last part that is no pattern, without endings."""
+    parts = [part.partition(".")[0] for part in str(path).split("/") if not re.search(r"[*?[]", part)]
+    return re.sub(r"[^\w-]+", "_", next(filter(None, reversed(parts)), "data"))
+
+
+class Source(Section):
     path: Location
-    """A file, folder, glob or URI."""
+    weight: NonNegative | None = None
+    name: Annotated[str, Field(pattern=r"^[\w-]+$")]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_path(cls, value: Any) -> Any:
+        value = value if isinstance(value, dict | Source) else {"path": value}
+        return {"name": default_name(value.get("path"))} | value if isinstance(value, dict) else value
+
+
+def _check_sources(sources: list[Source]) -> list[Source]:
+    names, weights = [source.name for source in sources], [source.weight for source in sources]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two sources are named {twice[0]}; write one as {{path: ..., name: ...}}")
+    if None in weights and set(weights) != {None}:
+        raise ValueError(f"{names[weights.index(None)]} has no weight; give one to every source, or to none")
+    if set(weights) <= {0}:
+        raise ValueError("needs a source whose weight is more than 0")
+    return sources
+
+
+# The tags begin with a colon, by which messages leave them out.
+_Paths = Annotated[
+    Annotated[Location, Tag(":one")] | Annotated[list[Source], AfterValidator(_check_sources), Tag(":list")],
+    Discriminator(lambda value: ":list" if isinstance(value, list | tuple) else ":one"),
+]
+
+
+class Data(Section):
+    path: _Paths
+    """A file, folder, glob or URI. A list of them, or of `{path, weight, name}`, is a mixture."""
     val_path: Location | None = None
     """Validation data. Without it: the data set's own split, else `val_fraction`."""
     val_fraction: Fraction = 0.05
@@ -83,6 +123,15 @@ class Data(Section):
     """Leave out bad records that the index finds, and count them in the summary."""
     cache: Location | None = None
     """Where the index is kept; by default `cache/` in the run folder. Runs may share one."""
+
+    @property
+    def sources(self) -> list[Source]:
+        """Of a mixture."""
+        return self.path if isinstance(self.path, list) else []
+
+    @property
+    def locations(self) -> list[str]:
+        return [source.path for source in self.sources] or [str(self.path)]
 
 
 class Model(Section):

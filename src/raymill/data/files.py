@@ -1,8 +1,9 @@
 """Finding the files that a path means."""
 
 import fnmatch
+import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from urllib.parse import unquote
@@ -99,6 +100,17 @@ def list_files(location: str, whole_runs_hidden: bool = False) -> list[DataFile]
 
 def with_suffix(files: Sequence[DataFile], suffixes: tuple[str, ...]) -> list[DataFile]:
     return [file for file in files if file.name.lower().endswith(suffixes)]
+
+
+def in_runs(files: Sequence[DataFile], size: int) -> Iterator[list[DataFile]]:
+    """Neighbours, in runs of about `size` bytes. Names decide where one ends, so a new file changes only its own."""
+    run: list[DataFile] = []
+    for file in files:
+        run.append(file)
+        if int.from_bytes(hashlib.sha256(file.name.encode()).digest()[:7]) % size < max(file.size, size >> 10):
+            yield run
+            run = []
+    yield from filter(None, [run])
 
 
 def find_files(location: str, suffixes: tuple[str, ...]) -> list[DataFile]:

@@ -3,8 +3,8 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -20,10 +20,10 @@ type Mapper = Callable[[Sequence[Callable[[], Any]]], Iterable[Any]]
 PIECE_BYTES = 1 << 30
 _READ_BYTES = 8 << 20
 _SAMPLES, _SAMPLE_BYTES = 16, 64 << 10
-# Smaller files are always read: they are quick, and could be rewritten within one tick of the file system's clock.
-REMEMBERED_FROM_BYTES = 1 << 20
+# A small file could be rewritten within one tick of the store's clock, so its hash is kept only once it has settled.
+LARGE_BYTES, _SETTLED_NS = 1 << 20, 3 * 10**9
 
-# The hashes of large files, by their stamps.
+# The hashes of files, by their stamps.
 known: dict[str, str] = {}
 
 
@@ -31,10 +31,15 @@ def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
-def stamp(file: storage.FileInfo) -> str:
-    """Changes with each write. Programs can set a file's modification time back, but not its change time."""
+def _changed_ns(file: storage.FileInfo) -> int:
+    """Programs can set a file's modification time back, but not its change time."""
     local = not storage.is_remote(file.location) and os.path.exists(file.location)
-    return digest((file.location, file.size, file.modified_ns, local and os.stat(file.location).st_ctime_ns))
+    return os.stat(file.location).st_ctime_ns if local else file.modified_ns
+
+
+def stamp(file: storage.FileInfo) -> str:
+    """Changes with each write."""
+    return digest((file.location, file.size, file.modified_ns, _changed_ns(file)))
 
 
 def _hash(location: str, ranges: Iterable[tuple[int, int]]) -> str:
@@ -49,21 +54,29 @@ def _hash_piece(file: DataFile, start: int) -> str:
     return _hash(file.location, ((at, min(_READ_BYTES, stop - at)) for at in range(start, stop, _READ_BYTES)))
 
 
-def _in_threads(calls: Sequence[Callable[[], str]]) -> list[str]:
-    with ThreadPoolExecutor(storage.REMOTE_THREADS) as pool:
-        return list(pool.map(lambda call: call(), calls))
+def _in_threads(calls: Sequence[Callable[[], str]]) -> Iterator[str]:
+    return storage.in_threads(lambda call: call(), calls)
 
 
-def content_hashes(files: Sequence[DataFile], mapper: Mapper | None = None) -> list[str]:
+def each_hash(files: Sequence[DataFile], mapper: Mapper | None = None) -> Iterator[str]:
     """Of every byte of each file. Threads read them, or for several GiB `mapper`, which may use a whole cluster."""
-    stamps = {file: stamp(file) for file in files if file.size >= REMEMBERED_FROM_BYTES}
-    starts = {file: range(0, file.size or 1, PIECE_BYTES) for file in files if stamps.get(file) not in known}
+    stamps, began = {file: stamp(file) for file in files}, time.time_ns()
+    found = {file: known[stamps[file]] for file in stamps if stamps[file] in known}
+    starts = {file: range(0, file.size or 1, PIECE_BYTES) for file in stamps if file not in found}
     calls = [partial(_hash_piece, file, start) for file in starts for start in starts[file]]
     much = sum(file.size for file in starts) > max(4 * PIECE_BYTES, _READ_BYTES * len(calls))
     pieces = iter(mapper(calls) if mapper and much else _in_threads(calls))
-    found = {file: "".join(islice(pieces, len(starts[file]))) for file in starts}
-    known.update({stamps[file]: found[file] for file in found if file in stamps})
-    return [found.get(file) or known[stamps[file]] for file in files]
+    for file in files:
+        if file not in found:
+            found[file] = "".join(islice(pieces, len(starts[file])))
+            if file.size >= LARGE_BYTES or _changed_ns(file) < began - _SETTLED_NS:
+                known[stamps[file]] = found[file]
+        yield found[file]
+    next(pieces, None)  # lets the mapper end
+
+
+def content_hashes(files: Sequence[DataFile]) -> list[str]:
+    return list(each_hash(files))
 
 
 def combined(files: Sequence[DataFile], hashes: Iterable[str]) -> str:

@@ -4,11 +4,11 @@ import hashlib
 import io
 import json
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -16,42 +16,29 @@ from zipfile import BadZipFile
 import numpy as np
 
 from raymill import storage
+from raymill.console import Meter, time_left
 from raymill.data import files as data_files
-from raymill.data import fingerprints
+from raymill.data import fingerprints, parts
 from raymill.data.files import DataFile
 from raymill.data.fingerprints import Mapper, digest
+from raymill.data.parts import Header, Piece, Task
+from raymill.data.parts import Index as Index
+from raymill.data.parts import Part as Part
 from raymill.errors import BadRecords, InputError, blame
 from raymill.formats.tables import number_lines
 
 # Raise it when the meaning of a cached column changes: older entries are then built again.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 # Of the rules by which files become examples. A run keeps the version with which it began, and so its data order.
-VERSION = 3
+VERSION = 4
 # Below this much data, starting processes costs more than they save.
 PARALLEL_FROM_BYTES = 32 << 20
+# An index of up to this many examples is one file, and is held in memory.
+HELD_EXAMPLES = 1 << 17
+_QUIET_SECONDS, _SAVING_SECONDS = 2, 10
+_DAMAGE = (InputError, BadZipFile, ValueError, EOFError, TypeError, KeyError)
 
-
-@dataclass
-class Part:
-    """What one task found: a value per example in each column, and a message per bad record."""
-
-    columns: dict[str, Any]
-    problems: list[str] = field(default_factory=list)
-
-
-# A task is given a location in the cache to which it may write. It must be picklable.
-type Task = Callable[[str], Part]
-
-
-@dataclass(frozen=True)
-class Index:
-    """The parts joined in task order. The column `part` says which task found an example."""
-
-    columns: dict[str, np.ndarray]
-    written: list[str]  # the location that each task was given
-
-    def __getitem__(self, column: str) -> np.ndarray:
-        return self.columns[column]
+type Tasks = Callable[[], Iterable[Task | Piece]]
 
 
 def version_of(fingerprint: str | None) -> int:
@@ -68,6 +55,16 @@ def map_in_processes(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
     # Unlike multiprocessing, joblib needs no `__main__` guard in the user's script.
     pool = joblib.Parallel(n_jobs=-1, return_as="generator", idle_worker_timeout=5)
     return pool(joblib.delayed(call)() for call in calls)
+
+
+def _shown[T](unit: str, results: Iterable[T], count: int, before: int = 0) -> Iterator[T]:
+    """With progress, if they take a while."""
+    began = time.monotonic()
+    with closing(Meter(unit)) as meter:
+        for done, result in enumerate(results, 1):
+            if (seconds := time.monotonic() - began) > _QUIET_SECONDS and count > 1:
+                meter.show(before + done, before + count, time_left(count - done, done / seconds))
+            yield result
 
 
 class Indexer:
@@ -91,6 +88,10 @@ class Indexer:
         self.places: dict[str, list[str]] = {}  # where each file went in the end
         self.scanned: dict[tuple[DataFile, ...], str] = {}  # with their fingerprints
         self.originals: dict[str, str] = {}  # the archives, by where in the cache they were unpacked
+        self._found: dict[str, Index] = {}  # by their keys
+        self._scans: list[str] = []
+        self._hashes: dict[str, str] = {}  # by location
+        self._unsaved: dict[str, str] = {}  # hashes by stamp
         self._mapper = mapper
         self._skip_bad = skip_bad
 
@@ -105,7 +106,7 @@ class Indexer:
         """The files of these kinds at the location that config key `key` names. There is at least one."""
         if data_files.on_hub(location):  # other nodes may not see this machine's download
             self._mapper = map_in_processes
-        with blame(key, PermissionError):
+        with blame(key, PermissionError), storage.listing_once(location):
             listed = data_files.list_files(location, whole_runs_hidden=self.version == 1)
             listed = [file for file in listed if not file.location.startswith(storage.join(self.cache, ""))]
             if not (files := data_files.with_suffix(listed, suffixes)):
@@ -114,18 +115,37 @@ class Indexer:
         self.found.setdefault(key, []).extend(files)
         return files
 
+    @cached_property
+    def _saved_hashes(self) -> dict[str, str]:
+        saved: dict[str, str] = {}
+        for folder in self._folders("hashes"):
+            with suppress(*_DAMAGE):
+                if storage.exists(place := storage.join(folder, "hashes.json")):
+                    saved.update(storage.read_json(place))
+        fingerprints.known.update(saved)
+        return saved
+
+    def _save_hashes(self) -> None:
+        if self._unsaved.keys() - self._saved_hashes.keys():
+            self._saved_hashes.update(self._unsaved)
+            storage.write_json(storage.join(self._folders("hashes")[-1], "hashes.json"), self._saved_hashes)
+        self._unsaved = {}
+
     def content_hashes(self, files: Sequence[DataFile]) -> list[str]:
-        """The cache keeps those of large files, so that each is read for this once."""
-        large = {fingerprints.stamp(file) for file in files if file.size >= fingerprints.REMEMBERED_FROM_BYTES}
-        places = [storage.join(folder, "hashes.json") for folder in self._folders("hashes")]
-        kept: dict[str, str] = {}
-        for place in filter(storage.exists, places if large else ()):
-            with suppress(InputError, TypeError, ValueError):
-                kept.update(storage.read_json(place))
-        fingerprints.known.update(kept)
-        hashes = fingerprints.content_hashes(files, self._mapper)
-        if new := (large - kept.keys()) & fingerprints.known.keys():
-            storage.write_json(places[-1], kept | {stamp: fingerprints.known[stamp] for stamp in new})
+        """The cache keeps them, so that each file is read for this once."""
+        saved, hashes, due = self._saved_hashes, [], time.monotonic() + _SAVING_SECONDS
+        each = _shown("reading files", fingerprints.each_hash(files, self._mapper), len(files))
+        for content, file in zip(each, files, strict=True):
+            hashes.append(content)
+            self._hashes[file.location] = content
+            # Small local files are quick to read again.
+            worth_keeping = file.size >= fingerprints.LARGE_BYTES or storage.is_remote(file.location)
+            if worth_keeping and (stamp := fingerprints.stamp(file)) in fingerprints.known and stamp not in saved:
+                self._unsaved[stamp] = content
+            if time.monotonic() > due:
+                self._save_hashes()
+                due = time.monotonic() + _SAVING_SECONDS
+        self._save_hashes()
         return hashes
 
     def _fingerprint(self, files: Sequence[DataFile]) -> str:
@@ -137,18 +157,35 @@ class Indexer:
             self.scanned[known] = self._fingerprint(files)
         return self.scanned[known]
 
-    def scan(self, files: Sequence[DataFile], settings: object, tasks: Callable[[], Sequence[Task]]) -> Index:
-        """Runs the tasks unless a cache has their result. `repr(settings)` must cover all else that decides it."""
+    def scan(self, files: Sequence[DataFile], settings: object, tasks: Tasks, details: object = None) -> Index:
+        """Runs the tasks whose result no cache has. `repr(settings)` must cover all else that decides it.
+
+        `details` cover what matters to only some of the tasks, if they are `Piece`s.
+        """
+        self.depend_on(files)
+        self._scans.append((index := self.look_at(files, settings, tasks, details)).key)
+        return index
+
+    def look_at(self, files: Sequence[DataFile], settings: object, tasks: Tasks, details: object = None) -> Index:
+        """As `scan`, without making the files part of the run's fingerprint."""
         locations = [file.location for file in files]  # the messages about bad records hold them
-        for folder in self._folders((CACHE_VERSION, self.depend_on(files), locations, settings)):
-            if stored := self._load(folder):
-                break
-        else:
-            with self.naming_originals():
-                stored = self._build(folder, tasks(), files)
-        notes = json.loads(stored.pop("notes").tobytes())
-        self.reject(notes["problems"])
-        return Index(stored, [_written(folder, number) for number in range(notes["tasks"])])
+        content = self.scanned.get(tuple(files)) or self._fingerprint(files)
+        key = digest((CACHE_VERSION, content, locations, settings, details))
+        if key not in self._found:
+            self._found[key], problems = self._load(key) or self._build(
+                key, settings, tasks, files, sum(f.size for f in files)
+            )
+            self.reject(problems)
+        return self._found[key]
+
+    def derive(self, settings: object, tasks: Tasks, size: int = 0) -> Index:
+        """A cached pass over `size` bytes of what the files that were scanned so far hold."""
+        key = digest((CACHE_VERSION, self._scans, settings))
+        return (self._load(key) or self._build(key, settings, tasks, (), size))[0]
+
+    def remembered(self, settings: object, compute: Callable[[], Any]) -> Any:
+        """JSON values that follow from the scans so far, and would take many reads to compute again."""
+        return self.derive(settings, lambda: [lambda _: Part({}, notes=compute())]).notes[0]
 
     def _folders(self, key: object) -> list[str]:
         """Where something may be kept. Only the last is written to."""
@@ -187,55 +224,86 @@ class Indexer:
             fill(Path(staging))
             paths = sorted(path for path in Path(staging).rglob("*") if path.is_file())
             contents = {path.relative_to(staging).as_posix(): path.read_bytes() for path in paths}
-        hashes = [(name, hashlib.sha256(content).hexdigest()) for name, content in contents.items()]
-        for folder in self._folders(hashes):
-            places = {storage.join(folder, name): content for name, content in contents.items()}
-            if all(storage.exists(place) and storage.read_bytes(place) == places[place] for place in places):
+        hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+        for folder in self._folders(list(hashes.items())):
+            files = data_files.list_files(folder) if storage.is_folder(folder) else []
+            if dict(zip((file.name for file in files), self.content_hashes(files), strict=True)) == hashes:
                 return folder
-        for place, content in places.items():
-            storage.write_bytes(place, content)
+        for name, content in contents.items():
+            storage.write_bytes(storage.join(folder, name), content)
         return folder
 
-    def _build(self, folder: str, tasks: Sequence[Task], files: Sequence[DataFile]) -> dict[str, np.ndarray]:
-        calls = [partial(task, _written(folder, number)) for number, task in enumerate(tasks)]
-        parallel = len(calls) > 1 and sum(file.size for file in files) >= PARALLEL_FROM_BYTES
-        parts: list[Part] = list(self._mapper(calls)) if parallel else [call() for call in calls]
-        _refuse_changed(files)
-        counts = [len(next(iter(part.columns.values()), ())) for part in parts]
-        filled = [part for part, count in zip(parts, counts, strict=True) if count]
-        names = dict.fromkeys(name for part in parts for name in part.columns)
-        stored = {
-            name: np.concatenate([part.columns[name] for part in filled]) if filled else np.zeros(0, np.int64)
-            for name in names
-        }
-        stored["part"] = np.repeat(np.arange(len(parts), dtype=np.int32), counts)
-        notes = {"tasks": len(parts), "problems": number_lines([text for part in parts for text in part.problems])}
-        stored["notes"] = np.frombuffer(
-            json.dumps(notes | {"written": self._parts_fingerprint(folder)}).encode(), np.uint8
-        )
-        with storage.open_output(storage.join(folder, "index.npz")) as file:
-            np.savez(file, allow_pickle=False, **stored)
-        return stored
+    def _build(
+        self, key: str, settings: object, tasks: Tasks, files: Sequence[DataFile], size: int
+    ) -> tuple[Index, list[str]]:
+        def name_of(number: int, task: Task | Piece) -> str:
+            if not isinstance(task, Piece):
+                return digest((key, number))
+            name = digest((CACHE_VERSION, settings, task.detail, [(at, self._hashes[at]) for at in task.locations]))
+            alike[name] += 1
+            return digest((name, alike[name]))
 
-    def _parts_fingerprint(self, folder: str) -> str:
-        return self._fingerprint([file for file in data_files.list_files(folder) if file.name.startswith("part-")])
+        def call_of(task: Task | Piece, folder: str) -> Callable[[], Header]:
+            if isinstance(task, Piece):
+                return partial(parts.run, task.task, folder, [by_location[at] for at in task.locations])
+            return partial(parts.run, task, folder, files)
 
-    def _load(self, folder: str) -> dict[str, np.ndarray] | None:
-        """None if the index, or anything that its tasks wrote, is missing or damaged."""
-        with suppress(InputError, BadZipFile, ValueError, EOFError):
-            stored = dict(np.load(io.BytesIO(storage.read_bytes(storage.join(folder, "index.npz")))))
-            if json.loads(stored["notes"].tobytes()).get("written") == self._parts_fingerprint(folder):
-                return stored
+        by_location, alike = {file.location: file for file in files}, Counter[str]()
+        with self.naming_originals():
+            named = {name_of(number, task): task for number, task in enumerate(tasks())}
+            found = self._finished(dict(zip(named, storage.in_threads(self._header, named), strict=True)))
+            lacking = {name: storage.join(self.cache, name) for name in named if name not in found}
+            calls = [call_of(named[name], folder) for name, folder in lacking.items()]
+            parallel = len(calls) > 1 and size * len(calls) >= PARALLEL_FROM_BYTES * len(named)
+            results = self._mapper(calls) if parallel else (call() for call in calls)
+            for header, name in zip(_shown("indexing", results, len(calls), len(found)), lacking, strict=True):
+                found[name] = lacking[name], header
+        storage.forget_listings()
+        with storage.listing_once(self.cache):
+            for name, folder in lacking.items():
+                written = {
+                    fingerprints.stamp(file): found[name][1].hashes.get(file.name) for file in parts.files_in(folder)
+                }
+                fingerprints.known.update({stamp: content for stamp, content in written.items() if content})
+            self._finished({name: found[name][1] for name in lacking})  # to keep their hashes
+        headers = [found[name][1] for name in named]
+        index = Index.of(key, [found[name][0] for name in named], headers)
+        problems = number_lines([text for header in headers for text in header.problems])
+        notes = {"parts": {name: found[name][1]._replace(problems=[]) for name in named}, "problems": problems}
+        held = index.columns if len(index) <= HELD_EXAMPLES else {}
+        with storage.open_output(storage.join(self.cache, key, "index.npz")) as file:
+            np.savez(file, allow_pickle=False, notes=np.frombuffer(json.dumps(notes).encode(), np.uint8), **held)
+        return index.with_rows(held) if held else index, problems
+
+    def _header(self, name: str) -> Header | None:
+        for cache in filter(None, (self._earlier, self.cache)):
+            with suppress(*_DAMAGE):
+                if storage.exists(location := storage.join(cache, name, parts.HEADER)):
+                    return Header(*storage.read_json(location))
         return None
 
+    def _finished(self, headers: dict[str, Header | None]) -> dict[str, tuple[str, Header]]:
+        """The folder and header of those parts whose files are as their tasks wrote them."""
+        found: dict[str, tuple[str, Header]] = {}
+        for cache in filter(None, (self._earlier, self.cache)):
+            sought = {name: header for name, header in headers.items() if header and name not in found}
+            files = {name: parts.files_in(storage.join(cache, name)) for name in sought}
+            hashes = iter(self.content_hashes([file for each in files.values() for file in each]))
+            for name, header in sought.items():
+                if {file.name: next(hashes) for file in files[name]} == header.hashes:
+                    found[name] = storage.join(cache, name), header
+        return found
 
-def _refuse_changed(files: Sequence[DataFile]) -> None:
-    """An index of new bytes must not be stored under the fingerprint of the old."""
-    with ThreadPoolExecutor(storage.REMOTE_THREADS) as pool:
-        for file, now in zip(files, pool.map(storage.stat, (file.location for file in files)), strict=True):
-            if (file.size, file.modified_ns // 10**9) != (now.size, now.modified_ns // 10**9):
-                raise InputError(f"{file.location}: changed while it was being indexed; run the command again")
-
-
-def _written(folder: str, task: int) -> str:
-    return storage.join(folder, f"part-{task:05d}")
+    def _load(self, key: str) -> tuple[Index, list[str]] | None:
+        """With the bad records. None if the index, or anything that its tasks wrote, is missing or damaged."""
+        for cache in filter(None, (self._earlier, self.cache)):
+            with suppress(*_DAMAGE):
+                if not storage.exists(location := storage.join(cache, key, "index.npz")):
+                    continue
+                held = dict(np.load(io.BytesIO(storage.read_bytes(location))))
+                notes = json.loads(held.pop("notes").tobytes())
+                found = self._finished({name: Header(*fields) for name, fields in notes["parts"].items()})
+                folders, headers = ([found[name][at] for name in notes["parts"]] for at in (0, 1))
+                index = Index.of(key, folders, headers)  # type: ignore[arg-type]
+                return index.with_rows(held) if held else index, notes["problems"]
+        return None

@@ -1,23 +1,27 @@
 """From the plan to one worker's micro-batches. Both engines run this code; they differ in where."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, pairwise
+from typing import Any
 
 import numpy as np
 
+from raymill.data import read_cache, spans
 from raymill.data.examples import Arrays, Examples
-from raymill.data.plan import Plan, deal
+from raymill.data.plan import Steps, deal
 from raymill.errors import InputError
 
 _PREFETCHED_CHUNKS = 2
 _CHUNK_EXAMPLES = 2048
 _CHUNK_BYTES = 8 << 20
 _CHUNK_SECONDS = 0.25
+_EXAMPLES_AHEAD, _FETCHED_AT_ONCE = 1 << 15, 512
 
 
 @dataclass(frozen=True)
@@ -37,19 +41,56 @@ type Chunk = list[Loaded]
 type Stream = Generator[Loaded]
 
 
+class _ReadAhead:
+    """Brings the examples of later steps into the node's cache. It looks as far ahead as it has come, up to a limit."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._first: int | None = None
+        self._reached = self._goal = 0
+
+    def __reduce__(self) -> Any:
+        return _ReadAhead, ()
+
+    def after(self, loader: "Loader", steps: range, examples_per_step: int) -> None:
+        self._first = steps.start if self._first is None else self._first
+        reach = min(steps.stop - self._first, -(-_EXAMPLES_AHEAD // examples_per_step))
+        self._reached, self._goal = max(self._reached, steps.stop), min(steps.stop + reach, loader.last_step)
+        if self._reached < self._goal and not (self._thread and self._thread.is_alive()):
+            size = -(-_FETCHED_AT_ONCE // examples_per_step)
+            self._thread = threading.Thread(target=self._run, args=(loader, size), name="raymill-fetch", daemon=True)
+            self._thread.start()
+
+    def _run(self, loader: "Loader", size: int) -> None:
+        spans.nodes.set(loader.nodes)
+        with suppress(InputError, OSError, RuntimeError):  # the read itself reports it; the last is Python's exit
+            while steps := range(self._reached, min(self._reached + size, self._goal)):
+                self._reached = steps.stop
+                loader.examples.fetch(np.concatenate([row for step in steps for row in loader.plan.rows(step)]))
+
+
 @dataclass(frozen=True)
 class Loader:
     examples: Examples
-    plan: Plan
+    plan: Steps
     micro_batch_size: int
     rank: int = 0
     workers: int = 1
     training: bool = True
+    nodes: int = 1  # that read
+    last_step: int = 0  # up to which it may read ahead
+    _ahead: _ReadAhead = field(default_factory=_ReadAhead, init=False)
 
     def load(self, steps: range) -> Chunk:
+        spans.nodes.set(self.nodes)
         try:
-            return list(self._load(steps))
+            found = list(self._load(steps))
+            if found and read_cache.used:
+                self._ahead.after(self, steps, found[0].examples)
+            return list(found)
         except InputError as error:
+            if read_cache.used:  # what was fetched of a changed file must be gone once that is put right
+                read_cache.trim(0)
             if len(steps) == 1:
                 return [error]
         loaded: Chunk = []
@@ -73,14 +114,16 @@ class Loader:
 
     def _share(self, step: int) -> tuple[list[np.ndarray], int, int, int]:
         """The examples of each of this worker's micro-batches, and the other fields of its `Step`."""
-        rows, lengths = self.plan.rows(step), self.plan.lengths
-        ids, sizes = np.concatenate(rows), np.array([len(row) for row in rows])
-        tokens = np.add.reduceat(lengths[ids].astype(np.int64), np.cumsum(sizes) - sizes)
+        rows = self.plan.rows(step)
+        ids, starts = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
+        lengths = self.examples.lengths_of(ids).astype(np.int64)
+        tokens = np.add.reduceat(lengths, starts[:-1])
         mine = deal(tokens, self.workers)[self.rank]
         count = -(-len(rows) // (self.workers * self.micro_batch_size))
-        passes = [np.concatenate([rows[row] for row in part]) for part in np.array_split(mine, count) if len(part)]
-        passes = [members[np.argsort(-lengths[members], kind="stable")] for members in passes]
-        filler = ids[[lengths[ids].argmin()]]
+        parts = [part for part in np.array_split(mine, count) if len(part)]
+        places = [np.concatenate([np.arange(starts[row], starts[row + 1]) for row in part]) for part in parts]
+        passes = [ids[members[np.argsort(-lengths[members], kind="stable")]] for members in places]
+        filler = ids[[lengths.argmin()]]
         return passes + [filler] * (count - len(passes)), len(passes), len(ids), int(tokens.sum())
 
 
@@ -109,6 +152,7 @@ def _chunks(loader: Loader, steps: range, read: Reader) -> Iterator[Chunk]:
 
 def prefetch(loader: Loader, steps: range, read: Reader = _read_here, wait: bool = True) -> Stream:
     """The steps in order, read ahead by a thread."""
+    loader = replace(loader, last_step=steps.stop)
     with closing(ahead(_chunks(loader, steps, read), _PREFETCHED_CHUNKS, wait)) as chunks:
         yield from chain.from_iterable(chunks)
 

@@ -1,17 +1,22 @@
 """Which examples each step trains on: a pure function of the lengths, the seed and the step's number.
 
-The examples are cut into blocks, and the shuffled blocks are grouped into windows. Each epoch takes the windows in
-a new order, and shuffles and packs the examples within each. A window's number of packs depends only on its lengths,
-so every epoch has the same number of steps, and any step is found by building one window.
+The examples lie in windows. Each epoch takes the windows in a new order, and shuffles and packs the examples within
+each. A window's number of packs depends only on its lengths, so every epoch has the same number of steps, and any step
+is found by building one window.
 
 A row is what `train.batch_size` counts: a pack of examples or, without packing, one example.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from raymill.data.examples import Examples, Joined
 from raymill.data.packing import pack
 
 BLOCK = 64
@@ -19,9 +24,13 @@ WINDOW_BLOCKS = 2048
 
 
 @dataclass(frozen=True)
-class _Window:
+class Window:
     ids: np.ndarray
     starts: np.ndarray  # row r is ids[starts[r] : starts[r + 1]]
+    tokens: np.ndarray  # of each row
+
+    def rows(self, start: int, stop: int) -> list[np.ndarray]:
+        return [self.ids[first:end] for first, end in pairwise(self.starts[start : stop + 1].tolist())]
 
 
 def _runs(lengths: np.ndarray, groups: np.ndarray, capacity: int) -> np.ndarray | None:
@@ -33,7 +42,77 @@ def _runs(lengths: np.ndarray, groups: np.ndarray, capacity: int) -> np.ndarray 
     return None if begins.all() else np.flatnonzero(np.append(begins, True))
 
 
-class Plan:
+class Steps(ABC):
+    """Cuts each epoch's rows into steps. Threads may share it."""
+
+    fill: float | None
+    """The share of the packs' room that holds tokens."""
+
+    def __init__(self, rows_per_epoch: int, batch_size: int, seed: int, max_steps_per_epoch: int | None) -> None:
+        self.rows_per_epoch, self.batch_size, self.seed = rows_per_epoch, batch_size, seed
+        self.steps_per_epoch = min(-(-rows_per_epoch // batch_size), max_steps_per_epoch or rows_per_epoch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not hasattr(value, "cache_clear")}
+
+    def salt(self, step: int) -> int:
+        """Differs by seed and epoch, and is never 0."""
+        return int(self._random(3, step // self.steps_per_epoch).integers(1, 2**62))
+
+    def rows(self, step: int) -> list[np.ndarray]:
+        """The example numbers in each row of a step. Steps count from 0 and run on through the epochs."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        row = position * self.batch_size
+        return self.between(epoch, row, min(row + self.batch_size, self.rows_per_epoch))
+
+    @abstractmethod
+    def between(self, epoch: int, start: int, stop: int) -> list[np.ndarray]: ...
+
+    @property
+    @abstractmethod
+    def tokens_per_epoch(self) -> int: ...
+
+    def _random(self, *purpose: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=purpose))
+
+
+class SourcePlan(Steps):
+    """Of one source, by its windows."""
+
+    window_rows: np.ndarray
+    window_tokens: np.ndarray
+
+    @abstractmethod
+    def _build(self, epoch: int, number: int) -> Window: ...
+
+    @cached_property
+    def window(self) -> Callable[[int, int], Window]:
+        return lru_cache(2)(self._build)
+
+    def _order(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        numbers = self._random(1, epoch).permutation(len(self.window_rows))
+        return numbers, np.cumsum(self.window_rows[numbers]) - self.window_rows[numbers]
+
+    @cached_property
+    def order(self) -> Callable[[int], tuple[np.ndarray, np.ndarray]]:
+        """An epoch's windows, and the first row of each."""
+        return lru_cache(2)(self._order)
+
+    @property
+    def tokens_per_epoch(self) -> int:
+        return int(self.window_tokens.sum())
+
+    def between(self, epoch: int, start: int, stop: int) -> list[np.ndarray]:
+        (numbers, firsts), rows = self.order(epoch), list[np.ndarray]()
+        while (row := start + len(rows)) < stop:
+            place = int(np.searchsorted(firsts, row, "right")) - 1
+            rows += self.window(epoch, int(numbers[place])).rows(row - firsts[place], stop - firsts[place])
+        return rows
+
+
+class Plan(SourcePlan):
+    """Of lengths in memory. They are cut into blocks, and the shuffled blocks are grouped into windows."""
+
     def __init__(
         self,
         lengths: np.ndarray,
@@ -43,71 +122,69 @@ class Plan:
         max_steps_per_epoch: int | None = None,
         groups: np.ndarray | None = None,
     ) -> None:
-        self.lengths, self.batch_size, self.seed, self.pack_length = lengths, batch_size, seed, pack_length
+        self.lengths, self.seed, self.pack_length = lengths, seed, pack_length
         # From here on, a run of examples that stay together counts as one.
         self._runs = _runs(lengths, groups, pack_length) if pack_length and groups is not None else None
         self._sizes = lengths if self._runs is None else np.add.reduceat(lengths, self._runs[:-1])
         blocks = self._random(0).permutation(-(-len(self._sizes) // BLOCK))
         self._blocks = np.array_split(blocks, -(-len(blocks) // WINDOW_BLOCKS))
-        self._rows = np.array([self._row_of(self._members(window)).max() + 1 for window in range(len(self._blocks))])
-        self.rows_per_epoch = int(self._rows.sum())
-        self.steps_per_epoch = min(-(-self.rows_per_epoch // batch_size), max_steps_per_epoch or self.rows_per_epoch)
-        self._built: tuple[tuple[int, int], _Window] | None = None
-        self._ordered: tuple[int, np.ndarray, np.ndarray] | None = None
-
-    @property
-    def fill(self) -> float | None:
-        """The share of the packs' room that holds tokens."""
-        if self.pack_length is None:
-            return None
-        return float(np.minimum(self.lengths, self.pack_length).sum() / (self.rows_per_epoch * self.pack_length))
-
-    def salt(self, step: int) -> int:
-        """Differs by seed and epoch, and is never 0."""
-        return int(self._random(3, step // self.steps_per_epoch).integers(1, 2**62))
-
-    def rows(self, step: int) -> list[np.ndarray]:
-        """The example numbers in each row of a step. Steps count from 0 and run on through the epochs."""
-        epoch, position = divmod(step, self.steps_per_epoch)
-        windows, firsts = self._window_order(epoch)
-        row, stop = position * self.batch_size, min((position + 1) * self.batch_size, self.rows_per_epoch)
-        rows: list[np.ndarray] = []
-        while row < stop:
-            place = int(np.searchsorted(firsts, row, "right")) - 1
-            window = self._window(epoch, int(windows[place]))
-            starts = window.starts[row - firsts[place] : stop - firsts[place] + 1].tolist()
-            rows += [window.ids[start:end] for start, end in pairwise(starts)]
-            row += len(starts) - 1
-        if (runs := self._runs) is None:
-            return rows
-        return [np.concatenate([np.arange(runs[run], runs[run + 1]) for run in members]) for members in rows]
-
-    def _random(self, *purpose: int) -> np.random.Generator:
-        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=purpose))
+        self.window_rows, self.window_tokens, packed = np.array(list(map(self._measure, range(len(self._blocks))))).T
+        super().__init__(int(self.window_rows.sum()), batch_size, seed, max_steps_per_epoch)
+        self.packed = int(packed.sum())
+        self.fill = self.packed / (self.rows_per_epoch * pack_length) if pack_length else None
 
     def _members(self, window: int) -> np.ndarray:
         ids = (self._blocks[window][:, None] * BLOCK + np.arange(BLOCK)).ravel()
         return ids[ids < len(self._sizes)]
 
-    def _row_of(self, ids: np.ndarray) -> np.ndarray:
-        return np.arange(len(ids)) if self.pack_length is None else pack(self._sizes[ids], self.pack_length)
+    def _measure(self, window: int) -> tuple[int, int, int]:
+        """Its rows, its tokens, and those of them that lie within the packs' room."""
+        sizes = self._sizes[self._members(window)]
+        if not self.pack_length:
+            return len(sizes), sizes.sum(), 0
+        return pack(sizes, self.pack_length).max() + 1, sizes.sum(), np.minimum(sizes, self.pack_length).sum()
 
-    def _window_order(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        ordered = self._ordered
-        if ordered is None or ordered[0] != epoch:
-            windows = self._random(1, epoch).permutation(len(self._blocks))
-            ordered = self._ordered = epoch, windows, np.cumsum(self._rows[windows]) - self._rows[windows]
-        return ordered[1:]
+    def _build(self, epoch: int, number: int) -> Window:
+        random = self._random(2, epoch, number)
+        ids = random.permutation(self._members(number))
+        sizes = self._sizes[ids]
+        row_of = random.permutation(self.window_rows[number])
+        row_of = row_of[pack(sizes, self.pack_length)] if self.pack_length else row_of
+        starts, tokens = np.append(0, np.cumsum(np.bincount(row_of))), np.bincount(row_of, sizes)
+        ids = ids[np.argsort(row_of, kind="stable")]
+        if self._runs is None:
+            return Window(ids, starts, tokens)
+        counts = np.diff(self._runs)[ids]
+        firsts = np.append(0, np.cumsum(counts))
+        return Window(np.repeat(self._runs[ids] - firsts[:-1], counts) + np.arange(firsts[-1]), firsts[starts], tokens)
 
-    def _window(self, epoch: int, window: int) -> _Window:
-        built = self._built
-        if built is None or built[0] != (epoch, window):
-            random = self._random(2, epoch, window)
-            ids = random.permutation(self._members(window))
-            row_of = random.permutation(self._rows[window])[self._row_of(ids)]
-            starts = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
-            built = self._built = (epoch, window), _Window(ids[np.argsort(row_of, kind="stable")], starts)
-        return built[1]
+
+def plan_of(examples: Examples, batch_size: int, seed: int, max_steps_per_epoch: int | None = None) -> Plan:
+    return Plan(examples.lengths, batch_size, seed, examples.pack_length, max_steps_per_epoch, examples.groups)
+
+
+def measure(window: Examples) -> tuple[int, int]:
+    """What `WindowPlan` must know of each window beforehand. It does not depend on the seed."""
+    plan = plan_of(window, 1, 0)
+    return plan.rows_per_epoch, plan.packed
+
+
+class WindowPlan(SourcePlan):
+    """Of examples whose index is on disk."""
+
+    def __init__(
+        self, examples: Joined, measures: np.ndarray, batch_size: int, seed: int, max_steps_per_epoch: int | None
+    ) -> None:
+        self._examples, (self.window_rows, packed) = examples, measures.T
+        self.window_tokens = np.array([part.total_length() for part in examples.parts])
+        super().__init__(int(self.window_rows.sum()), batch_size, seed, max_steps_per_epoch)
+        room = examples.parts[0].pack_length
+        self.fill = float(packed.sum() / (self.rows_per_epoch * room)) if room else None
+
+    def _build(self, epoch: int, number: int) -> Window:
+        seed = int(self._random(2, epoch, number).integers(2**62))
+        window = plan_of(self._examples.parts[number], 1, seed).window(0, 0)
+        return Window(window.ids + self._examples.firsts[number], window.starts, window.tokens)
 
 
 def deal(tokens: np.ndarray, workers: int) -> list[np.ndarray]:

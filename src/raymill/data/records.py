@@ -9,7 +9,8 @@ import numpy as np
 from raymill import storage
 from raymill.data import files as data_files
 from raymill.data.files import DataFile
-from raymill.data.index import Indexer, Part
+from raymill.data.index import Index, Indexer, Part
+from raymill.data.parts import Piece
 from raymill.data.spans import Spans
 from raymill.errors import InputError, blame
 from raymill.formats import tfrecord
@@ -31,21 +32,16 @@ def find_record_files(location: str) -> list[DataFile]:
 
 @dataclass(frozen=True)
 class Records:
-    files: Sequence[DataFile]
+    names: Sequence[str]  # of the files, as the user knows them
     spans: Spans  # in the files, or in their unpacked copies
     crcs: np.ndarray
+    numbers: np.ndarray  # within each file
 
     def __len__(self) -> int:
         return len(self.spans.file)
 
-    @property
-    def firsts(self) -> np.ndarray:
-        """Where each file's records begin, and then the count of all."""
-        return np.searchsorted(self.spans.file, np.arange(len(self.files) + 1))
-
     def where(self, record: int) -> str:
-        file = self.spans.file[record]
-        return f"{self.files[file].location}: record {record - np.searchsorted(self.spans.file, file) + 1}"
+        return f"{self.names[self.spans.file[record]]}: record {self.numbers[record] + 1}"
 
     def attempt[T](self, ids: np.ndarray, decode: Callable[[memoryview], T]) -> list[T | InputError]:
         """Each record's checked content, decoded, or else what is wrong with it."""
@@ -65,13 +61,28 @@ class Records:
         return results  # type: ignore[return-value]
 
 
+@dataclass(frozen=True)
+class RecordFiles:
+    """Of each part of an index: its file's name, and where that can be read."""
+
+    names: list[str]
+    locations: list[str]
+
+    def records(self, index: Index) -> Records:
+        spans = Spans(self.locations, index["part"], index["offset"], index["size"], version=index.key)
+        return Records(self.names, spans, index["crc"], index["number"])
+
+    def of(self, parts: Sequence[int]) -> "RecordFiles":
+        return RecordFiles([self.names[part] for part in parts], [self.locations[part] for part in parts])
+
+
 def _locate(location: str, copy: str) -> Part:
     if packed := bool(tfrecord.compression(location)):
         with storage.open_output(copy) as file:
             tfrecord.write_records(file, tfrecord.read_records(location))
     bounds, crcs = locate_records(copy if packed else location)
-    sizes = np.diff(bounds).astype(np.int32)
-    return Part({"offset": bounds[:-1], "size": sizes, "crc": crcs, "unpacked": np.full(len(sizes), packed)})
+    columns = {"offset": bounds[:-1], "size": np.diff(bounds).astype(np.int32), "crc": crcs}
+    return Part(columns | {"number": np.arange(len(crcs), dtype=np.uint32)}, notes=packed)
 
 
 def record_files(indexer: Indexer, key: str, location: str) -> list[DataFile]:
@@ -83,9 +94,9 @@ def record_files(indexer: Indexer, key: str, location: str) -> list[DataFile]:
         return _only_records(location, files)
 
 
-def index_records(indexer: Indexer, files: Sequence[DataFile]) -> Records:
-    """Compressed files are unpacked into the cache."""
-    index = indexer.scan(files, "tfrecord", lambda: [partial(_locate, file.location) for file in files])
-    unpacked = set(np.unique(index["part"][index["unpacked"].astype(bool)]).tolist())
-    locations = [index.written[number] if number in unpacked else file.location for number, file in enumerate(files)]
-    return Records(files, Spans(locations, index["part"], index["offset"], index["size"]), index["crc"])
+def index_records(indexer: Indexer, files: Sequence[DataFile]) -> tuple[Index, RecordFiles]:
+    """A part for each file. Compressed ones are unpacked into the cache."""
+    names = [file.location for file in files]
+    index = indexer.scan(files, "tfrecord", lambda: [Piece(partial(_locate, name), [name]) for name in names])
+    copies = zip(names, index.written, index.notes, strict=True)
+    return index, RecordFiles(names, [copy if packed else name for name, copy, packed in copies])

@@ -1,34 +1,46 @@
-"""A byte range in some file for each example."""
+"""A byte range in some file for each example, read in the way that suits where the file lies."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from raymill import storage
+from raymill.data import read_cache
 from raymill.errors import InputError
 
 # One request to an object store costs about as much as this many unwanted bytes.
-_REMOTE_GAP = 256 << 10
-_MAX_READ = 32 << 20
+_REQUEST_BYTES = 256 << 10
+EXTENT_BYTES = 2 << 20
+_EXTENTS_AT_ONCE = 64
+
+nodes = ContextVar("nodes", default=1)
+"""How many machines share out the examples that are being read."""
 
 
-def read_ranges(location: str, offsets: np.ndarray, sizes: np.ndarray) -> list[bytes]:
-    """The bytes of each range, in the order asked for. Neighbours are fetched together."""
-    gap = _REMOTE_GAP if storage.is_remote(location) else 0
-    reads: list[list[int]] = []
-    places = [(0, 0, 0)] * len(offsets)
-    order = np.argsort(offsets, kind="stable")
-    for slot, start, size in zip(order.tolist(), offsets[order].tolist(), sizes[order].tolist(), strict=True):
-        if not reads or start > reads[-1][1] + gap or start + size - reads[-1][0] > _MAX_READ:
-            reads.append([start, start])
-        reads[-1][1] = max(reads[-1][1], start + size)
-        places[slot] = len(reads) - 1, start - reads[-1][0], size
-    contents = storage.read_ranges(location, [(start, stop - start) for start, stop in reads])
-    if any(len(content) < stop - start for content, (start, stop) in zip(contents, reads, strict=True)):
-        raise InputError(f"{location}: is shorter than when it was indexed")
-    return [contents[read][start : start + size] for read, start, size in places]
+def _extents(file: np.ndarray, offset: np.ndarray, size: np.ndarray, gap: float) -> tuple[np.ndarray, np.ndarray]:
+    """Joins ranges that are at most `gap` apart. Gives each extent's file, offset and size, and each range's extent."""
+    order = np.lexsort((offset, file))
+    file, start = file[order], offset[order].astype(np.int64)
+    stop = start + size[order]
+    begins = np.append(True, (file[1:] != file[:-1]) | (start[1:] > stop[:-1] + gap))
+    piece = (start - start[begins][np.cumsum(begins) - 1]) // EXTENT_BYTES
+    begins[1:] |= piece[1:] != piece[:-1]
+    owner, firsts = np.empty(len(order), np.int32), np.flatnonzero(begins)
+    owner[order] = np.cumsum(begins) - 1
+    return np.stack([file[firsts], start[firsts], np.maximum.reduceat(stop, firsts) - start[firsts]], 1), owner
+
+
+def _grouped(values: np.ndarray) -> Iterator[np.ndarray]:
+    """The places of each value."""
+    order = np.argsort(values, kind="stable")
+    bounds = [0, *(np.flatnonzero(np.diff(values[order])) + 1).tolist(), len(values)]
+    return (order[start:stop] for start, stop in pairwise(bounds) if stop)
 
 
 @dataclass(frozen=True)
@@ -38,22 +50,73 @@ class Spans:
     offset: np.ndarray
     size: np.ndarray
     crc: np.ndarray | None = None  # zlib's, of each range; with it, a file that changes during a run is noticed
+    version: str = ""  # `Index.key`; with it, remote ranges are fetched in extents, which the node keeps
+    extents: tuple[np.ndarray, np.ndarray] | None = None  # as `_extents` gives them, if not those of these ranges
+
+    def _is_remote(self, files: np.ndarray) -> bool:
+        return any(storage.is_remote(self.locations[file]) for file in np.unique(files).tolist())
+
+    @cached_property
+    def _kept(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The extents, if the node's cache can hold them all: else it would drop each before its last use."""
+        if not (self.version and self._is_remote(self.file)):
+            return None
+        gap = min(_REQUEST_BYTES, 32 * self.size.mean())
+        found = self.extents or _extents(self.file, self.offset, self.size, gap)
+        return found if found[0][:, 2].sum() <= read_cache.limit() // 2 else None
+
+    def _by_extents(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        # Most of an extent is for other nodes, so beyond some size it is cheaper to ask for each example.
+        return self._kept if len(ids) and (nodes.get() - 1) * self.size[ids].mean() < _REQUEST_BYTES else None
+
+    def _ranges(self, extents: np.ndarray) -> list[read_cache.Range]:
+        return [(self.locations[file], offset, size) for file, offset, size in extents.tolist()]
+
+    def subset(self, ids: np.ndarray) -> "Spans":
+        crc, kept = None if self.crc is None else self.crc[ids], self._kept
+        ranges = self.file[ids], self.offset[ids], self.size[ids]
+        return Spans(self.locations, *ranges, crc, self.version, kept and (kept[0], kept[1][ids]))
+
+    def fetch(self, ids: np.ndarray) -> None:
+        """Brings what `read` will need into the node's cache."""
+        if kept := self._by_extents(ids):
+            read_cache.fetch(self.version, self._ranges(kept[0][np.unique(kept[1][ids])]))
 
     def read(self, ids: np.ndarray) -> list[bytes]:
         contents = [b""] * len(ids)
-        files = self.file[ids]
-        order = np.argsort(files, kind="stable")
-        for slots in np.split(order, np.flatnonzero(np.diff(files[order])) + 1) if len(ids) else ():
-            chosen = ids[slots]
-            found = read_ranges(self.locations[files[slots[0]]], self.offset[chosen], self.size[chosen])
+        for slots, found in self._read(ids):
             for slot, content in zip(slots.tolist(), found, strict=True):
                 contents[slot] = content
-        for number, content in zip(ids.tolist(), contents, strict=True):
-            if self.crc is not None and zlib.crc32(content) != self.crc[number]:
+        for number in ids[np.fromiter(map(len, contents), np.int64, len(ids)) < self.size[ids]][:1]:
+            raise InputError(f"{self.locations[self.file[number]]}: is shorter than when it was indexed")
+        if self.crc is not None:
+            for number in ids[np.fromiter(map(zlib.crc32, contents), np.int64, len(ids)) != self.crc[ids]][:1]:
                 where = f"{self.locations[self.file[number]]}: the example at byte {self.offset[number]:,}"
                 raise InputError(f"{where} has changed since it was indexed")
         return contents
 
-    def subset(self, ids: np.ndarray) -> "Spans":
-        crc = None if self.crc is None else self.crc[ids]
-        return Spans(self.locations, self.file[ids], self.offset[ids], self.size[ids], crc)
+    def _read(self, ids: np.ndarray) -> Iterator[tuple[np.ndarray, list[bytes]]]:
+        """Some places in `ids` at a time, with their contents."""
+        file, offset, size = self.file[ids], self.offset[ids], self.size[ids]
+
+        def ranges(slots: np.ndarray, start: int = 0) -> list[tuple[int, int]]:
+            return list(zip((offset[slots] - start).tolist(), size[slots].tolist(), strict=True))
+
+        if kept := self._by_extents(ids):
+            groups = list(_grouped(owner := kept[1][ids]))
+            for at in range(0, len(groups), _EXTENTS_AT_ONCE):
+                some = groups[at : at + _EXTENTS_AT_ONCE]
+                wanted = self._ranges(kept[0][[owner[slots[0]] for slots in some]])
+                for slots, copy, extent in zip(some, read_cache.fetch(self.version, wanted), wanted, strict=True):
+                    found = None
+                    with suppress(InputError):  # another process may just have made room
+                        found = storage.read_ranges(str(copy), ranges(slots, extent[1]))
+                    yield slots, found or storage.read_ranges(extent[0], ranges(slots))
+        elif self._is_remote(file):
+            extents, owner = _extents(file, offset, size, size.mean() / 8)
+            fetched = storage.in_threads(lambda extent: storage.read_exactly(*extent), self._ranges(extents))
+            for slots, start, content in zip(_grouped(owner), extents[:, 1], fetched, strict=True):
+                yield slots, [content[at : at + count] for at, count in ranges(slots, start)]
+        else:
+            for slots in _grouped(file):
+                yield slots, storage.read_ranges(self.locations[file[slots[0]]], ranges(slots))

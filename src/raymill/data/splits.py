@@ -90,6 +90,15 @@ def _apart(indexer: Indexer, train: Files, val: Files) -> Files:
     return [file for file in train if content.get(file, file.location) not in held_out]
 
 
+def _refuse_shared(indexer: Indexer, earlier: Files, own: Files) -> None:
+    """Among the sources of a mixture."""
+    assert indexer.split
+    train, val = indexer.split
+    if shared := (set(own) - set(_apart(indexer, own, earlier))) | (set(train) - set(_apart(indexer, train, val))):
+        first = min(file.location for file in shared)
+        raise InputError(f"data.path: {indexer.original(first)}, or a copy of it, is in two sources; name it once")
+
+
 def _overlap(data: Data) -> InputError:
     cause = f"data.val_path: {data.val_path} takes in" if data.val_path else "data.path: its validation files repeat"
     return InputError(f"{cause} the training files; name other files, or let data.val_fraction hold examples out")
@@ -104,9 +113,10 @@ def validation_files(indexer: Indexer, find: Finder, key: str, location: str) ->
 
 def choose(indexer: Indexer, data: Data, find: Finder) -> tuple[Files, Files]:
     """The training and the validation files, which never overlap. Without the latter, `val_fraction` applies."""
-    train, val = find("data.path", data.path)
+    train, val = find("data.path", str(data.path))
     if data.val_path:
-        val = validation_files(indexer, find, "data.val_path", data.val_path)
+        others, val = find("data.val_path", data.val_path)
+        val = val or others
     if indexer.version == 1:
         held_out = {os.path.realpath(file.location) for file in val}
         train = [file for file in train if os.path.realpath(file.location) not in held_out] or train
@@ -114,7 +124,10 @@ def choose(indexer: Indexer, data: Data, find: Finder) -> tuple[Files, Files]:
         raise _overlap(data)
     if doubtful := [file.name for file in train if any(mark.role != "train" for mark in list(_marks(file))[-1:])]:
         indexer.notices.append(f"{doubtful[0]} is trained on; if it should be held out, name it in data.val_path")
-    indexer.split = train, val
+    before = indexer.split or ([], [])  # a mixture's other sources
+    indexer.split = [*before[0], *train], list(dict.fromkeys([*before[1], *val]))
+    if before[0]:
+        _refuse_shared(indexer, before[0], train)
     return train, val
 
 

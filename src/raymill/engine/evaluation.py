@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from raymill.data.examples import Examples
 from raymill.data.loading import Loader, prefetch
+from raymill.data.mixture import Mixture, sources_of
 from raymill.data.plan import Plan
 from raymill.engine.eval_step import EvalStep
 from raymill.engine.recipe import Scores, Scoring
@@ -63,21 +65,31 @@ def _loss_sums(evaluator: EvalStep, examples: Examples, micro_batch_size: int) -
 
 def _scores(evaluator: EvalStep, examples: Examples, group: int) -> dict[int, Scores]:
     # Examples of similar length finish together. Under FSDP all workers must make the same calls.
-    order = np.argsort(-examples.lengths.astype(np.int64), kind="stable")
+    order = np.argsort(-examples.lengths_of(np.arange(len(examples))).astype(np.int64), kind="stable")
     starts = range(0, len(order), group)
     mine = starts if evaluator.sharded else starts[evaluator.world.rank :: evaluator.world.size]
     return {at: evaluator.recipe.score(evaluator.model, examples.read(order[at : at + group], 0)) for at in mine}
 
 
+def _loss(sums: Counter[str]) -> float:
+    return sums["loss"] / sums["count"] if sums["count"] else float("nan")
+
+
 def evaluate(evaluator: EvalStep, examples: Examples, micro_batch_size: int, scoring: Scoring | None) -> Evaluation:
     began = time.perf_counter()
-    sums: Counter[str] = Counter()
-    for part in together(evaluator, lambda: _loss_sums(evaluator, examples, micro_batch_size)):
-        sums.update(part)
-    metrics = {"loss": sums["loss"] / sums["count"] if sums["count"] else float("nan"), "examples": len(examples)}
+    sums, losses = Counter[str](), {}
+    for name, source in sources_of(examples).items():
+        own: Counter[str] = Counter()
+        for _, window in source.windows():
+            for part in together(evaluator, partial(_loss_sums, evaluator, window, micro_batch_size)):
+                own.update(part)
+        losses[f"loss/{name}"] = _loss(own)
+        # The sources of a mixture count alike, so that a figure compares across weights.
+        sums.update({key: value / (own["count"] or 1) for key, value in own.items()} if name else own)
+    metrics = {"loss": _loss(sums), **(losses if isinstance(examples, Mixture) else {}), "examples": len(examples)}
     samples: list[dict[str, Any]] = []
-    if scoring and scoring.limit:
-        scored = examples.sample(scoring.limit)
+    if scoring and scoring.limit and (scored := examples.scorable() if isinstance(examples, Mixture) else examples):
+        scored = scored.sample(scoring.limit)
         parts = together(evaluator, lambda: _scores(evaluator, scored, scoring.group))
         for _, scores in sorted({at: scores for part in parts for at, scores in part.items()}.items()):
             sums.update(scores.sums)

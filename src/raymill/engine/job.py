@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from raymill.config import Config
 from raymill.data.examples import Corpus
 from raymill.data.loading import Loader, Stream, prefetch
-from raymill.data.plan import Plan
+from raymill.data.plan import Steps
 from raymill.engine.callback import Callback, Order, Report
 from raymill.engine.distributed import World
 from raymill.engine.recipe import Recipe
@@ -20,6 +19,7 @@ class Job:
 
     recipe: Recipe[Any, Any]
     corpus: Corpus
+    plan: Steps
     fingerprint: str
     skipped_records: int = 0
     owner: str = ""  # the token of the process that holds the run folder
@@ -29,12 +29,6 @@ class Job:
     @property
     def config(self) -> Config:
         return self.recipe.config
-
-    @cached_property
-    def plan(self) -> Plan:
-        examples, train = self.corpus.train, self.config.train
-        rest = examples.pack_length, train.max_steps_per_epoch, examples.groups
-        return Plan(examples.lengths, train.batch_size, self.config.seed, *rest)
 
     @property
     def steps(self) -> int:

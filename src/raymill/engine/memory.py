@@ -22,12 +22,15 @@ _CUDA_SHARE = 0.6
 
 def heaviest_row(examples: Examples) -> np.ndarray:
     """The longest example and, in a pack, the longest that fit beside it, if need be again and again."""
-    lengths, row = examples.lengths, [int(examples.lengths.argmax())]
-    room = (examples.pack_length or 0) - int(lengths[row[0]])
+    first, window = max(
+        examples.windows(), key=lambda each: (max(each[1].pack_length or 0, each[1].max_length()), each[1].max_length())
+    )
+    lengths, row = window.lengths, [int(window.lengths.argmax())]
+    room = (window.pack_length or 0) - int(lengths[row[0]])
     while room > 0 and (fitting := lengths * (lengths <= room)).any():
         count, room = divmod(room, int(fitting.max()))
         row += [int(fitting.argmax())] * count
-    return np.array(row)
+    return first + np.array(row)
 
 
 def _kept_bytes(evaluator: EvalStep, examples: Examples, ids: np.ndarray) -> int:
@@ -57,7 +60,8 @@ def micro_batch_size(evaluator: EvalStep, examples: Examples) -> int:
         one, two = (_kept_bytes(evaluator, examples, np.tile(row[:1], count)) for count in (1, 2))
     except torch.OutOfMemoryError:
         one, two = 0, 1 << 60  # a single row may still fit
-    per_row = max(1, (two - one) * int(examples.lengths[row].sum()) // max(1, int(examples.lengths[row[0]])))
+    lengths = examples.lengths_of(row)
+    per_row = max(1, (two - one) * int(lengths.sum()) // max(1, int(lengths[0])))
     if evaluator.execution.gradient_checkpointing:
         per_row *= 3  # one block at a time is recomputed in full
     budget = _CPU_BUDGET

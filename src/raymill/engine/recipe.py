@@ -110,6 +110,8 @@ class Recipe[C: Config, M: nn.Module](ABC):
     eval_every: ClassVar[int | None] = None
     """The default pace of evaluation in steps; None for each epoch's end."""
     needs_reference: ClassVar[bool] = False
+    mixes: ClassVar[bool] = False
+    """Whether `index` takes a list in `data.path`. If not, it is called for each source, whose assets must agree."""
     goals: ClassVar[Mapping[str, Goal]] = {"val_loss": Goal("min")}
     """The metrics that a sweep may rank by."""
     validation_keys: ClassVar[tuple[str, ...]] = (

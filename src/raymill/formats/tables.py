@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,8 @@ _UNNUMBERED = re.compile(r"\0([^\0]+)\0(\d+)\0(\d+)\0")
 
 # A record, or why it cannot be read.
 type Record = dict[str, Any] | InputError
+# A slice as plain values: the file's format, where it starts and stops, and the number of its first record.
+type Cut = tuple[str, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ def _parse_line(line: bytes) -> Record:
 class _Walked(Slice):
     """The records in a range of bytes, in a format whose records can be found only by walking from the start."""
 
-    walk: Callable[[Any, int], Iterator[tuple[int, int, Any]]]  # see `walkers`
+    walk: Callable[[Any, int], Iterator[tuple[int, int, Any]]] = field(repr=False)  # see `walkers`
     start: int
     stop: int
     first: int
@@ -134,16 +136,16 @@ class _Walked(Slice):
         return f"{self.location}: {'record' if self.walk is walkers.json_values else 'row'} {self.first + number + 1}"
 
 
-def _walked(location: str, size: int, walk: Any) -> Iterator[Slice]:
+def _walked(location: str, size: int, walk: Any) -> Iterator[list[int]]:
     start = first = count = 0
     if size > SLICE_BYTES:
         with storage.open_input(location) as file, _damage(location):
             for end, more, _ in walk(file, 0):
                 count += more
                 if end - start >= SLICE_BYTES:
-                    yield _Walked(location, walk, start, end, first)
+                    yield [start, end, first]
                     start, first = end, count
-    yield _Walked(location, walk, start, size + 1, first)
+    yield [start, size + 1, first]
 
 
 def _as_written(value: Any, kind: pa.DataType) -> Any:
@@ -192,32 +194,50 @@ def _damage(location: str) -> Any:
     return blame(f"{location}: not a readable table", pa.ArrowException, OSError, ValueError, RecursionError)
 
 
-def _row_groups(location: str) -> Iterator[Slice]:
+def _row_groups(location: str) -> Iterator[list[int]]:
     with storage.open_input(location) as raw, _damage(location):
         metadata = pq.ParquetFile(raw).metadata
-    groups: list[int] = []
-    size = first_row = rows = 0
+    start = size = first_row = rows = 0
     for group in range(metadata.num_row_groups):
-        groups.append(group)
         size += metadata.row_group(group).total_byte_size
         rows += metadata.row_group(group).num_rows
         if size >= SLICE_BYTES or group == metadata.num_row_groups - 1:
-            yield _RowGroups(location, tuple(groups), first_row)
-            groups, size, first_row = [], 0, rows
+            yield [start, group + 1, first_row]
+            start, size, first_row = group + 1, 0, rows
 
 
-def slices(location: str, size: int, columns: Sequence[str] = ()) -> Iterator[Slice]:
+def _walker(ending: str, columns: Sequence[str]) -> Any:
+    return partial(walk, columns=columns) if (walk := _WALKERS[ending]) is walkers.csv_rows else walk
+
+
+def cuts(location: str, size: int, columns: Sequence[str] = ()) -> Iterator[Cut]:
     """By the file's ending. The `columns` that are looked for tell a spreadsheet's header from a title above it."""
     ending = "." + location.lower().rpartition(".")[2]
-    if ending == ".parquet":
-        return _row_groups(location)
     if ending in LINES:
         with storage.open_input(location) as file:
             ending = ".json" if _NOT_LINES.match(file.read(1 << 16)) else ending
-    if ending in _WALKERS:
-        walk = _WALKERS[ending]
-        return _walked(location, size, partial(walk, columns=columns) if walk is walkers.csv_rows else walk)
-    return (_Lines(location, start, min(start + SLICE_BYTES, size)) for start in range(0, size, SLICE_BYTES))
+    if ending == ".parquet":
+        found: Iterator[list[int]] = _row_groups(location)
+    elif ending in _WALKERS:
+        found = _walked(location, size, _walker(ending, columns))
+    else:
+        found = ([start, min(start + SLICE_BYTES, size), 0] for start in range(0, size, SLICE_BYTES))
+    return ((ending, start, stop, first) for start, stop, first in found)
+
+
+def slice_at(location: str, cut: Cut, columns: Sequence[str] = ()) -> Slice:
+    ending, start, stop, first = cut
+    if ending == ".parquet":
+        return _RowGroups(location, tuple(range(start, stop)), first)
+    return (
+        _Walked(location, _walker(ending, columns), start, stop, first)
+        if ending in _WALKERS
+        else _Lines(location, start, stop)
+    )
+
+
+def slices(location: str, size: int, columns: Sequence[str] = ()) -> Iterator[Slice]:
+    return (slice_at(location, cut, columns) for cut in cuts(location, size, columns))
 
 
 def keys_of(record: dict[str, Any]) -> str:

@@ -90,6 +90,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
     """How files are read that could be of two kinds."""
     answers: ClassVar[int] = 1
     """To each prompt."""
+    mixes = True
     validation_keys = (*Recipe.validation_keys, *_CHOOSING_KEYS)
 
     @property
@@ -143,7 +144,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
     @override
     def index(self, indexer: Indexer) -> Corpus:
         data = TokenData(indexer, self.config.data, self.prefers, self.answers > 1)
-        spec = self.spec_for(indexer, found := data.choose())
+        spec = self.spec_for(indexer, discovery.pooled(found := data.choose(), "stream", "songs"))
         if indexer.version > 2:
             self._choose_template(spec)
         train, val = data.examples(found, spec)
@@ -151,7 +152,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
             self._choose_trained_tokens(spec)
         spec.notes.pop("teacher", None)
         if name := self.config.model.teacher:
-            longest = max(int(each.lengths.max(initial=1)) - 1 for each in (train, val or train))
+            longest = max(max(each.max_length(), 1) - 1 for each in (train, val or train))
             stored = (RunFolder(self.config.output).sound_asset(NOTES) or {}).get("teacher")
             spec.notes["teacher"] = teacher.pin(name, spec, longest) | (stored or {})
         return Corpus(train, val, indexer.share(spec.write))

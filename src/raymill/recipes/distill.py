@@ -4,30 +4,31 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, cast, override
+from typing import Any, ClassVar, override
 
 import numpy as np
 import torch
 
 from raymill import storage
-from raymill.config.distill import Config
+from raymill.config.distill import Config, Data
 from raymill.data import splits
-from raymill.data.examples import Arrays, Corpus, Examples, split
+from raymill.data.examples import Arrays, Corpus, Examples
 from raymill.data.index import Indexer
+from raymill.data.mixture import each_source, mixed
 from raymill.engine.recipe import Batch, Goal, Recipe, Scores, Scoring
 from raymill.errors import InputError, blame
 from raymill.models.student import export, weights
 from raymill.models.student.model import Shape, Student
 from raymill.ops.segments import on_grid
 from raymill.sources.teacher_vectors.dataset import Found, find, index_texts
-from raymill.sources.teacher_vectors.examples import Text, Texts, collate
+from raymill.sources.teacher_vectors.examples import Text, collate, token_counts, with_unknowns
 from raymill.sources.teacher_vectors.token_map import MAP, SPECIAL, TokenMap
 
 _SHOWN = 8
 
 
 class Distill(Recipe[Config, Student]):
-    schema = Config
+    schema, mixes = Config, True
     goals: ClassVar[Mapping[str, Goal]] = {
         "val_loss": Goal("min", ("train.cosine_weight",)),
         "val_cosine": Goal("max"),
@@ -37,27 +38,19 @@ class Distill(Recipe[Config, Student]):
     @override
     def index(self, indexer: Indexer) -> Corpus:
         data, model = self.config.data, self.config.model
-        sets: dict[str, Found] = {}
-        files, val_files = splits.choose(indexer, data, partial(_find, indexer, sets))
-        found = sets["data.path"].only(files)
-        held_out = sets.get("data.val_path", sets["data.path"]).only(val_files) if val_files or data.val_path else None
-        texts, token_map = index_texts(indexer, found), found.token_map
-        train: Examples = texts
-        val: Examples | None
-        if held_out:
-            val = _matching(indexer, held_out, token_map, texts.width)
-        else:  # by content, so that a repeated text is not on both sides
-            train, val = split(texts, data.val_fraction, texts.ids.crc)
-        positions = max(model.positions, *(int(part.lengths.max()) for part in (train, val) if part))
-        shape = Shape(
-            token_map.size, positions, model.hidden, model.heads, model.feed_forward, model.layers, texts.width
-        )
+        sources = [_source(indexer, each) for each in each_source(data)]
+        (_, _, found, width), *others = sources
+        for _, _, other, other_width in others:
+            _check_alike(other, other_width, found.token_map, width)
+        (train, val), token_map = mixed(data, [source[:2] for source in sources]), found.token_map
+        positions = max(model.positions, *(part.max_length() for part in (train, val) if part))
+        shape = Shape(token_map.size, positions, model.hidden, model.heads, model.feed_forward, model.layers, width)
         if shape.parameters > export.MAX_PARAMETERS:
             raise InputError(f"model: has {shape.parameters:,} weights; one ONNX file holds {export.MAX_PARAMETERS:,}")
-        trained = cast(Texts, train.sample(data.max_train_examples))
-        counts = trained.token_counts(token_map)
+        trained = train.sample(data.max_train_examples)
+        counts = token_counts(indexer, trained, token_map)
         unseen = (np.flatnonzero(counts[len(SPECIAL) :] == 0) + len(SPECIAL)).tolist()
-        longest = int(trained.lengths.max())
+        longest = trained.max_length()
         if self.start:
             with blame("model.init_from"):
                 saved = weights.read(self.start)
@@ -69,7 +62,7 @@ class Distill(Recipe[Config, Student]):
                 f"the longest training text has {longest:,} tokens; the ONNX files will take no more"
             )
         assets = indexer.share(lambda folder: weights.write_assets(folder, shape, token_map, unseen))
-        return Corpus(trained.with_unknowns(counts, data.unk_rate), val, assets)
+        return Corpus(with_unknowns(trained, counts, data.unk_rate), val, assets)
 
     @override
     def validation(self, indexer: Indexer, location: str) -> Examples:
@@ -77,7 +70,7 @@ class Distill(Recipe[Config, Student]):
         sets: dict[str, Found] = {}
         files = splits.validation_files(indexer, partial(_find, indexer, sets), "--data", location)
         texts = _matching(indexer, sets["--data"].only(files), token_map, shape.width)
-        if (longest := texts.lengths.max()) > shape.positions:
+        if (longest := texts.max_length()) > shape.positions:
             raise InputError(
                 f"--data: {location} has a text of {longest:,} tokens; the student takes {shape.positions:,}"
             )
@@ -144,13 +137,28 @@ def _find(indexer: Indexer, sets: dict[str, Found], key: str, location: str) -> 
     return splits.by_name(indexer, files) if indexer.version > 1 else (files, [])
 
 
-def _matching(indexer: Indexer, found: Found, token_map: TokenMap, width: int) -> Texts:
-    texts = index_texts(indexer, found)
+def _source(indexer: Indexer, data: Data) -> tuple[Examples, Examples | None, Found, int]:
+    """Its training and validation texts, its files, and the width of its vectors."""
+    sets: dict[str, Found] = {}
+    files, val_files = splits.choose(indexer, data, partial(_find, indexer, sets))
+    texts, width = index_texts(indexer, found := sets["data.path"].only(files))
+    if not (val_files or data.val_path):
+        return *texts.split(indexer, data.val_fraction), found, width
+    held_out = sets.get("data.val_path", sets["data.path"]).only(val_files)
+    return texts.split(indexer, 0)[0], _matching(indexer, held_out, found.token_map, width), found, width
+
+
+def _check_alike(found: Found, own_width: int, token_map: TokenMap, width: int) -> None:
     with blame(found.key):
         token_map.check_same(found.token_map)
-        if texts.width != width:
-            raise InputError(f"{found.location} has vectors of width {texts.width}, and the student's have {width}")
-    return texts
+        if own_width != width:
+            raise InputError(f"{found.location} has vectors of width {own_width}, and the student's have {width}")
+
+
+def _matching(indexer: Indexer, found: Found, token_map: TokenMap, width: int) -> Examples:
+    texts, own_width = index_texts(indexer, found)
+    _check_alike(found, own_width, token_map, width)
+    return texts.split(indexer, 0)[0]
 
 
 def _continued(indexer: Indexer, saved: weights.Saved, shape: Shape, token_map: TokenMap) -> Shape:

@@ -15,6 +15,7 @@ from raymill.config.seq2seq import Config
 from raymill.data.examples import Arrays, Corpus, Examples
 from raymill.data.files import list_files, with_suffix
 from raymill.data.index import Indexer
+from raymill.data.mixture import each_source, mixed
 from raymill.demos import seq2seq as demo
 from raymill.engine.recipe import Goal, Recipe, Scores, Scoring
 from raymill.errors import InputError, blame
@@ -27,7 +28,7 @@ from raymill.sources.frames.layout import Segment
 
 
 class Seq2Seq(Recipe[Config, Transcriber]):
-    schema = Config
+    schema, mixes = Config, True
     goals: ClassVar[Mapping[str, Goal]] = {
         "val_loss": Goal("min", ("data.frames", "data.vocab_size")),
         "val_token_error_rate": Goal("min"),
@@ -41,12 +42,17 @@ class Seq2Seq(Recipe[Config, Transcriber]):
             with blame("model.init_from"):
                 known, scaling = weights.read_features(self.start)
                 weights.check_same_shape(self.config.model, known, self.start)
-        train, val, layout, prepared = corpus.index(indexer, self.config.data, known)
+        data, layout, found, prepared = self.config.data, known, list[Any](), True
+        for source in each_source(data):  # the first decides the layout
+            train, val, layout, by_prepare = corpus.index(indexer, source, layout)
+            found, prepared = [*found, (train, val)], prepared and by_prepare
+        assert layout
+        train, val = mixed(data, found)
         if not len(train):
             raise InputError(f"data.path: no record is usable; the first: {indexer.skipped[0]}")
         has_projection(self.config.model, layout)
         # Weights that go on training keep the scale that they know.
-        scaling = scaling or segments.scaling(train)
+        scaling = scaling or indexer.remembered(("scaling", data, layout), partial(segments.scaling, train))
         sound = audio.PREPARED if prepared else generation.sound_settings(None, layout, self.config.generate)
         return Corpus(train, val, indexer.share(partial(weights.write_features, layout, scaling, sound)))
 

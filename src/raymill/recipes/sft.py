@@ -80,9 +80,10 @@ class Sft(CausalRecipe[Config]):
     def index(self, indexer: Indexer) -> Corpus:
         corpus = super().index(indexer)
         train = corpus.train.sample(self.config.data.max_train_examples)
-        if train.pack_length:  # in full packs, a small data set would be a single step
-            room = int(train.lengths.sum()) // (_STEPS_PER_EPOCH * self.config.train.batch_size)
-            train.pack_length = max(1, min(train.pack_length, room))
+        # In full packs, a small data set would be a single step.
+        room = train.total_length() // (_STEPS_PER_EPOCH * self.config.train.batch_size)
+        for _, window in train.windows():
+            window.pack_length = window.pack_length and max(1, min(window.pack_length, room))
         return replace(corpus, train=train)
 
     @classmethod

@@ -1,5 +1,6 @@
 """Joins any source of tokens to a causal model: it indexes the files by the model's tokenizer, and may extend that."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from raymill.config.causal import Data
 from raymill.data import splits
-from raymill.data.examples import Examples, split
+from raymill.data.examples import Examples
 from raymill.data.files import DataFile
 from raymill.data.index import Indexer
+from raymill.data.index_windows import Indexed
+from raymill.data.mixture import Mixture, each_source, mixed
 from raymill.errors import InputError
 from raymill.models.causal import composing, event_tokens
 from raymill.models.causal.spec import ModelSpec
@@ -35,6 +38,8 @@ class TokenData:
         self.indexer, self.data, self._preferred = indexer, data, preferred
         self._paired = paired  # the records are preferences
         self._found: dict[str, discovery.Found] = {}
+        self._chats: list[bool] = []  # whether each set of records that was indexed holds any
+        self._speech = Counter[int](), Counter[int]()  # as `speech_corpus.sizes`, of all sources
 
     def _find(self, key: str, location: str) -> tuple[splits.Files, splits.Files]:
         # A JSON or CSV file beside others is known to be data by its answers.
@@ -50,46 +55,75 @@ class TokenData:
             raise InputError(f"{key}: {location} holds no records with `chosen` and `rejected`")
         return found.train, found.val
 
-    def choose(self) -> discovery.Found:
-        train, val = splits.choose(self.indexer, self.data, self._find)
-        return replace(self._found["data.path"], train=train, val=val)
+    def choose(self) -> list[discovery.Found]:
+        """For each source."""
+        chosen = []
+        for data in each_source(self.data):
+            train, val = splits.choose(self.indexer, data, self._find)
+            chosen.append(replace(self._found["data.path"], train=train, val=val))
+        return chosen
 
-    def examples(self, found: discovery.Found, spec: ModelSpec) -> tuple[Examples, Examples | None]:
+    def examples(self, sources: list[discovery.Found], spec: ModelSpec) -> tuple[Examples, Examples | None]:
         """For training and validation. `spec` gets the tokens that the data adds, and notes on that data."""
-        data, val_kind = self.data, self._found.get("data.val_path", found).kind
+        data, named = self.data, self._found.get("data.val_path")
         if data.extend_tokenizer:
-            self._add_events(found if val_kind == "songs" else replace(found, val=[]), spec)
+            self._add_events(
+                [replace(each, val=[]) if (named or each).kind != "songs" else each for each in sources], spec
+            )
         spec.notes.pop("speech", None)
-        spec.notes["songs"] = found.kind == "songs"
-        fraction, val = 0.0 if found.val else data.val_fraction, None
-        if found.kind == "stream":
+        spec.notes["songs"] = all(found.kind == "songs" for found in sources)
+        for found in sources:  # first, so that all sources have one tokenizer
+            if found.kind == "speech":
+                self._add_speech_tokens(spec)
+        train, val = mixed(data, [self._source(found, (named or found).kind, spec) for found in sources])
+        if transcripts := self._speech[0]:
+            spec.notes["longest_transcript"] = max(transcripts)
+        if all(found.kind == "stream" for found in sources):
             spec.notes["chat"] = False
+        elif self._chats:
+            spec.notes.setdefault("chat", any(self._chats[: None if data.sources else 1]))
+        if isinstance(val, Mixture):
+            val.scored = [
+                source.name for source, found in zip(data.sources, sources, strict=True) if found.kind == "speech"
+            ]
+        return train, val
+
+    def _source(
+        self, found: discovery.Found, val_kind: discovery.Kind, spec: ModelSpec
+    ) -> tuple[Examples, Examples | None]:
+        fraction = 0.0 if found.val else self.data.val_fraction
+        if found.kind == "stream":
             train, val = self._windows(found.train, fraction, spec)
         else:
-            train, groups = self._examples(found.kind, found.train, spec)
-            if isinstance(train, speech.Utterances):
-                spec.notes["longest_transcript"] = int(train.transcripts.size.max(initial=0)) // 4
-            if found.kind == "songs" and len(train):
-                first = spec.tokenizer.decode(train.read(np.array([0]), 0)[0][:-1], skip_special_tokens=True)
-                spec.notes["first_events"] = composing.header(first.split())
-            train, val = split(train, fraction, groups)
+            indexed = self._indexed(found.kind, found.train, spec)
+            if found.kind == "speech":
+                for counts, more in zip(self._speech, speech_corpus.sizes(indexed.index), strict=True):
+                    counts.update(more)
+            if found.kind == "songs" and len(indexed.index):
+                (first,) = indexed.examples(indexed.index.some([0])).read(np.array([0]), 0)
+                spec.notes["first_events"] = composing.header(
+                    spec.tokenizer.decode(first[:-1], skip_special_tokens=True).split()
+                )
+            train, val = indexed.split(self.indexer, fraction)
+        if found.val and self.data.val_path:
+            self._refuse_unlike(val_kind, found.val, spec)
         return train, self._validation(val_kind, found.val, spec) if found.val else val
 
     def validation(self, location: str, spec: ModelSpec) -> Examples:
         files = splits.validation_files(self.indexer, self._find, "--data", location)
-        return self._validation(self._found["--data"].kind, files, spec)
+        self._refuse_unlike(kind := self._found["--data"].kind, files, spec)
+        return self._validation(kind, files, spec)
 
-    def _validation(self, kind: discovery.Kind, files: Sequence[DataFile], spec: ModelSpec) -> Examples:
+    def _refuse_unlike(self, kind: discovery.Kind, files: Sequence[DataFile], spec: ModelSpec) -> None:
         if (kind == "speech") != ("speech" in spec.notes):
             raise InputError(f"{files[0].location} and the training data should both be speech or both be text")
+
+    def _validation(self, kind: discovery.Kind, files: Sequence[DataFile], spec: ModelSpec) -> Examples:
         if kind == "stream":
             return Windows(self._streams(files, 0.0, spec)[0], self.data.max_length, ring=False)
-        return self._examples(kind, files, spec)[0]
+        return self._indexed(kind, files, spec).split(self.indexer, 0)[0]
 
-    def _examples(
-        self, kind: discovery.Kind, files: Sequence[DataFile], spec: ModelSpec
-    ) -> tuple[Examples, np.ndarray]:
-        """And each one's document, song or recording, which a split keeps on one side."""
+    def _indexed(self, kind: discovery.Kind, files: Sequence[DataFile], spec: ModelSpec) -> Indexed:
         data, indexer, context = self.data, self.indexer, spec.context
         length = min(data.max_length, context or data.max_length)
         if kind == "ids":
@@ -101,8 +135,7 @@ class TokenData:
             options = speech_corpus.SpeechSettings(
                 tokenizer, data.path_column, data.transcript_column, prompt_format, context
             )
-            utterances = speech_corpus.index_speech(indexer, speech_corpus.groups(files), options, data.max_length)
-            return utterances, utterances.entries.file << 44 | utterances.entries.offset
+            return speech_corpus.index_speech(indexer, speech_corpus.groups(files), options, data.max_length)
         if kind == "songs":
             encoder = Encoder.of(spec.tokenizer)
             marks = encoder.opening or [encoder.eos], encoder.eos
@@ -110,12 +143,14 @@ class TokenData:
                 indexer, files, song_blocks.BlockSettings(tokenizer, data.text_column, length, *marks)
             )
         chat = self._preferred == "chats" and bool(spec.tokenizer.chat_template) if data.chat is None else data.chat
-        columns, today = Columns.of(data, chat), spec.notes.get("today")
-        index = preferences.index_preferences if self._paired else text.index_text
-        examples, documents, shapes = index(
-            indexer, files, text.TextSettings(tokenizer, columns, today, length, context, indexer.version)
+        columns = Columns.of(data, chat)
+        reading = text.TextSettings(tokenizer, columns, spec.notes.get("today"), length, context, indexer.version)
+        indexed = (
+            preferences.index_preferences(indexer, files, reading)
+            if self._paired
+            else text.index_text(indexer, files, reading, data.max_length)
         )
-        if shapes:
+        if shapes := text.shapes_of(indexed.index):
             first = first_record(files, [*columns.names, *preferences.COLUMNS * self._paired])
             keys = preferences.unread(first, columns) if self._paired else columns.unread(first)
             unread = ", ".join(f"`{key}`" for key in keys)
@@ -123,12 +158,8 @@ class TokenData:
         if any(shapes.values()):
             stops = Template(Encoder.of(spec.tokenizer)).stop_ids
             spec.notes["stop_tokens"] = sorted({*spec.notes.get("stop_tokens", ()), *stops})
-        spec.notes.setdefault("chat", any(shapes.values()) if indexer.version > 2 else labels_v2.holds_chats(files))
-        if not self._paired:
-            examples.pack_length = data.max_length
-            if indexer.version > 2 and any(shapes.values()):  # a chat's examples share its history
-                examples.groups = documents
-        return examples, documents
+        self._chats.append(any(shapes.values()) if indexer.version > 2 else labels_v2.holds_chats(files))
+        return indexed
 
     def _streams(self, files: Sequence[DataFile], fraction: float, spec: ModelSpec) -> list[Stream]:
         data, tokenizer = self.data, spec.tokenizer
@@ -144,15 +175,18 @@ class TokenData:
     def _windows(self, files: Sequence[DataFile], fraction: float, spec: ModelSpec) -> tuple[Examples, Examples | None]:
         (train, val), length = self._streams(files, fraction, spec), self.data.max_length
         if len(train) <= length:
+            source = files[0].location if self.data.sources else self.data.path
             raise InputError(
-                f"data.path: {self.data.path} is shorter than one window: it gives {len(train):,} tokens to train on, "
+                f"data.path: {source} is shorter than one window: it gives {len(train):,} tokens to train on, "
                 f"and data.max_length is {length:,}"
             )
         return Windows(train, length, ring=True), Windows(val, length, ring=False) if len(val) > 1 else None
 
-    def _add_events(self, found: discovery.Found, spec: ModelSpec) -> None:
-        if found.kind != "songs":
-            raise InputError(f"data.extend_tokenizer: needs songs of events, and {self.data.path} holds none")
+    def _add_events(self, sources: list[discovery.Found], spec: ModelSpec) -> None:
+        if (found := discovery.pooled(sources, "songs")).kind != "songs":
+            raise InputError(
+                f"data.extend_tokenizer: needs songs of events, and {', '.join(self.data.locations)} holds none"
+            )
         listed = [event for file in found.event_lists for event in songs.listed_events(file)]
         if found.event_lists:
             self.indexer.depend_on(found.event_lists)  # they decide the ids, so a resumed run must have the same

@@ -41,6 +41,10 @@ def changes_nothing(key: str) -> bool:
     return key in _FREE or f"{key.partition('.')[0]}." in _FREE
 
 
+def _weights(path: Any) -> list[float | None] | None:
+    return [source["weight"] for source in path] if isinstance(path, list) else None
+
+
 def asset_hashes(folder: str) -> dict[str, str]:
     files = list_files(folder)
     return dict(zip((file.name for file in files), content_hashes(files), strict=True))
@@ -154,6 +158,8 @@ class RunFolder:
         fixed = ("train.eval_every",) if train.patience else ()
         old, new = flatten(before), flatten(config.model_dump(mode="json"))
         defaults = flatten(config.defaults())  # for keys that the release that began the run did not have
+        for values in (old, new):
+            values["the mixture's weights"] = _weights(values.get("data.path"))
         changes = [
             f"{key} was {json.dumps(was)} and is now {json.dumps(new.get(key))}"
             for key in old | new

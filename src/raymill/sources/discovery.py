@@ -39,6 +39,13 @@ class Found:
     event_lists: list[DataFile] = field(default_factory=list)
 
 
+def pooled(sources: Sequence[Found], *kinds: Kind) -> Found:
+    """The files of those sources that are of these kinds, or the first source if none is."""
+    chosen = [found for found in sources if found.kind in kinds] or sources[:1]
+    files = ([file for found in chosen for file in getattr(found, name)] for name in ("train", "val", "event_lists"))
+    return Found(chosen[0].kind, *(list(dict.fromkeys(each)) for each in files))
+
+
 def _named(files: Sequence[DataFile], *names: str) -> list[DataFile]:
     return [file for file in files if storage.name(file.name).lower() in names]
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -12,7 +12,9 @@ import numpy as np
 from raymill import storage
 from raymill.data.examples import Arrays, Examples
 from raymill.data.files import DataFile
-from raymill.data.index import Indexer, Part
+from raymill.data.index import Index, Indexer, Part
+from raymill.data.index_windows import Indexed
+from raymill.data.slicing import for_slices
 from raymill.errors import InputError, blame
 from raymill.formats import tables
 from raymill.sources import tokens
@@ -20,7 +22,7 @@ from raymill.sources.chats import load_labeller
 from raymill.sources.encoding import load_encoder, too_long
 from raymill.sources.messages import Chat, chat_of, listed
 from raymill.sources.shapes import CHAT_COLUMNS, Columns, Pair, spelt_out
-from raymill.sources.text import TextSettings, TokenWriter, refuse_beyond, shapes_of, stored_tokens
+from raymill.sources.text import TextSettings, TokenWriter, documents, refuse_beyond, report_empty, stored_tokens
 
 _SIDES, _OPENAI_SIDES = ("chosen", "rejected"), ("preferred_output", "non_preferred_output")
 COLUMNS = (*_SIDES, *_OPENAI_SIDES)
@@ -128,8 +130,7 @@ def _example(side: Pair | Chat, settings: TextSettings) -> np.ndarray:
     return example
 
 
-def _tokenize(piece: tables.Slice, settings: TextSettings, target: str) -> Part:
-    shapes = {}
+def _tokenize(settings: TextSettings, piece: tables.Slice, target: str) -> Part:
     with storage.open_output(target) as file:
         writer = TokenWriter(file)
         for number, record in piece.whole_records([*settings.columns.names, *COLUMNS]):
@@ -144,26 +145,30 @@ def _tokenize(piece: tables.Slice, settings: TextSettings, target: str) -> Part:
                 writer.problems.append(f"{piece.where(number)}: {error}")
                 continue
             chat = isinstance(sides[0], Chat)
-            shapes[f"preferences, as {'chats' if chat else 'plain text'}"] = chat
+            writer.shapes[f"preferences, as {'chats' if chat else 'plain text'}"] = chat
             if np.array_equal(examples[0], examples[1]):
-                writer.leave_out(number)
+                writer.empty += 1
             else:
                 for example in examples:
                     writer.add(example, number)
-    storage.write_json(f"{target}.shapes", shapes)
-    return writer.part()
+    part = writer.part()
+    chosen, rejected = part.columns["length"].reshape(-1, 2).T
+    pairs = {name: values[::2] for name, values in part.columns.items()}
+    return replace(part, columns=pairs | {"length": chosen + rejected, "chosen": chosen})
 
 
-@dataclass
 class Preferences(Examples):
     """An example is a pair, and a batch has each one's chosen and rejected answer in turn."""
 
-    answers: Examples
-    lengths: np.ndarray
+    def __init__(self, index: Index) -> None:
+        self._both, self._chosen, self.lengths = stored_tokens(None, False, index), index["chosen"], index["length"]
 
     def read(self, ids: np.ndarray, salt: int) -> list[list[np.ndarray]]:
-        both = self.answers.read((2 * ids[:, None] + [0, 1]).ravel(), salt)
-        return [both[at : at + 2] for at in range(0, len(both), 2)]
+        pairs = zip(self._both.read(ids, salt), self._chosen[ids].tolist(), strict=True)
+        return [[both[:cut], both[cut:]] for both, cut in pairs]
+
+    def fetch(self, ids: np.ndarray) -> None:
+        self._both.fetch(ids)
 
     def collate(self, examples: list[list[np.ndarray]]) -> Arrays:
         counts = np.array([(answer[1:] >= 0).sum() for pair in examples for answer in pair])
@@ -171,16 +176,8 @@ class Preferences(Examples):
         return tokens.collate([answer for pair in examples for answer in pair]) | labels
 
 
-def index_preferences(
-    indexer: Indexer, files: Sequence[DataFile], settings: TextSettings
-) -> tuple[Preferences, np.ndarray, dict[str, bool]]:
-    """As `text.index_text`."""
-
-    def tasks() -> list[Any]:
-        names = [*settings.columns.names, *COLUMNS]
-        pieces = (piece for file in files for piece in tables.slices(file.location, file.size, names))
-        return [partial(_tokenize, piece, settings) for piece in pieces]
-
-    index = indexer.scan(files, ("preferences", settings), tasks)
-    both, records = stored_tokens(indexer, index, None, "the same answer twice")
-    return Preferences(both, both.lengths[0::2] + both.lengths[1::2]), records[0::2], shapes_of(index)
+def index_preferences(indexer: Indexer, files: Sequence[DataFile], settings: TextSettings) -> Indexed:
+    names, task = [*settings.columns.names, *COLUMNS], partial(_tokenize, settings)
+    index = indexer.scan(files, ("preferences", settings), lambda: for_slices(indexer, files, names, task))
+    report_empty(indexer, index, "the same answer twice")
+    return Indexed(index, Preferences, documents)

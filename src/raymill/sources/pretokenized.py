@@ -11,11 +11,12 @@ import numpy as np
 from raymill import storage
 from raymill.data.files import DataFile, with_suffix
 from raymill.data.index import Indexer, Part
+from raymill.data.index_windows import Indexed
+from raymill.data.slicing import for_slices
 from raymill.errors import InputError, blame
 from raymill.formats import tables
 from raymill.sources.encoding import too_long
-from raymill.sources.text import TokenWriter, stored_tokens
-from raymill.sources.tokens import StoredTokens
+from raymill.sources.text import TokenWriter, written_tokens
 
 _COLUMNS = ("input_ids", "attention_mask", "labels")
 _IGNORED = -100
@@ -68,7 +69,7 @@ def _example(row: tables.Record, vocabulary: int) -> np.ndarray:
     return np.where(labels == _IGNORED, ~ids, ids)[real]
 
 
-def _copy(piece: tables.Slice, settings: IdSettings, target: str) -> Part:
+def _copy(settings: IdSettings, piece: tables.Slice, target: str) -> Part:
     stride = settings.max_length - 1
     with storage.open_output(target) as file:
         writer = TokenWriter(file)
@@ -84,14 +85,13 @@ def _copy(piece: tables.Slice, settings: IdSettings, target: str) -> Part:
                 continue
             blocks = [tokens] if whole else [tokens[at : at + stride + 1] for at in range(0, len(tokens) - 1, stride)]
             if not (labelled := [block for block in blocks if (block[1:] >= 0).any()]):
-                writer.leave_out(number)
+                writer.empty += 1
             for block in labelled:
                 writer.add(block, number)
     return writer.part()
 
 
-def index_ids(indexer: Indexer, files: Sequence[DataFile], settings: IdSettings) -> tuple[StoredTokens, np.ndarray]:
-    def tasks() -> list[Any]:
-        return [partial(_copy, piece, settings) for file in files for piece in tables.slices(file.location, file.size)]
-
-    return stored_tokens(indexer, indexer.scan(files, settings, tasks), None)
+def index_ids(indexer: Indexer, files: Sequence[DataFile], settings: IdSettings) -> Indexed:
+    return written_tokens(
+        indexer, indexer.scan(files, settings, lambda: for_slices(indexer, files, (), partial(_copy, settings)))
+    )

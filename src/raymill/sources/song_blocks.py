@@ -1,7 +1,7 @@
 """Songs to blocks of tokens. Each distinct event is tokenized once."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -11,10 +11,11 @@ import numpy as np
 from raymill import storage
 from raymill.data.files import DataFile
 from raymill.data.index import Indexer, Part
+from raymill.data.index_windows import Indexed
+from raymill.data.parts import Piece
 from raymill.errors import InputError
 from raymill.sources.songs import END, MEASURE, Songs, in_groups
-from raymill.sources.text import TokenWriter, stored_tokens
-from raymill.sources.tokens import StoredTokens
+from raymill.sources.text import TokenWriter, written_tokens
 from raymill.sources.words import Words, load_words
 
 MAX_EVENTS = 1 << 18
@@ -50,13 +51,13 @@ def event_ids(words: Words, events: Sequence[str]) -> list[list[int]]:
     return [*words.opening(events[:1]), *map(known.__getitem__, events[1:])]
 
 
-def _tokenize(group: Songs, settings: BlockSettings, target: str) -> Part:
+def _tokenize(settings: BlockSettings, group: Songs, target: str) -> Part:
     words = load_words(settings.tokenizer)
     with storage.open_output(target) as file:
         writer = TokenWriter(file)
         for number, (where, events) in enumerate(group.songs(writer.problems)):
             if not events:
-                writer.leave_out(number)
+                writer.empty += 1
                 continue
             ids = event_ids(words, events)
             # A record that holds only some measures of a song must not teach the model to stop there.
@@ -71,12 +72,15 @@ def _tokenize(group: Songs, settings: BlockSettings, target: str) -> Part:
     return writer.part()
 
 
-def index_songs(
-    indexer: Indexer, files: Sequence[DataFile], settings: BlockSettings
-) -> tuple[StoredTokens, np.ndarray]:
-    """The blocks, in order, and the song of each."""
-    tasks = [partial(_tokenize, group, settings) for group in in_groups(files, settings.column)]
-    return stored_tokens(indexer, indexer.scan(files, settings, lambda: tasks), None)
+def _pieces(files: Sequence[DataFile], column: str, task: Callable[[Songs, str], Part]) -> list[Piece]:
+    return [Piece(partial(task, group), group.locations, group) for group in in_groups(files, column)]
+
+
+def index_songs(indexer: Indexer, files: Sequence[DataFile], settings: BlockSettings) -> Indexed:
+    """The blocks, in order, grouped by song."""
+    return written_tokens(
+        indexer, indexer.scan(files, settings, lambda: _pieces(files, settings.column, partial(_tokenize, settings)))
+    )
 
 
 def _limit_events(count: int, where: str) -> None:
@@ -96,9 +100,8 @@ def _collect(group: Songs, target: str) -> Part:
 
 def spellings(indexer: Indexer, files: Sequence[DataFile], column: str, listed: Iterable[str]) -> set[str]:
     """The distinct events as they stand in the text: after a space, or bare at a song's beginning."""
-    tasks = [partial(_collect, group) for group in in_groups(files, column)]
     found = {f" {event}" for event in listed}
-    for location in indexer.scan(files, ("events", column), lambda: tasks).written:
+    for location in indexer.scan(files, ("events", column), lambda: _pieces(files, column, _collect)).written:
         found.update(storage.read_json(location))
         _limit_events(len(found), "in the songs and their list of events together")
     return found

@@ -10,7 +10,7 @@ from typing import Any
 import ijson
 
 from raymill import storage
-from raymill.data.files import DataFile, with_suffix
+from raymill.data.files import DataFile, in_runs, with_suffix
 from raymill.errors import InputError, blame
 from raymill.formats import tables
 
@@ -77,6 +77,10 @@ class SongList:
     piece: tables.Slice
     column: str
 
+    @property
+    def locations(self) -> list[str]:
+        return [self.piece.location]
+
     def songs(self, problems: list[str]) -> Iterator[tuple[str, list[str]]]:
         for number, record in self.piece.records([self.column]):
             try:
@@ -92,15 +96,10 @@ type Songs = SongFiles | SongList
 
 def in_groups(files: Sequence[DataFile], column: str) -> list[Songs]:
     lists = {file: tables.slices(file.location, file.size) for file in with_suffix(files, (".json",))}
-    groups: dict[int, list[str]] = {}
-    size = 0
-    for file in files:
-        if file not in lists:
-            groups.setdefault(size // _GROUP_BYTES, []).append(file.location)
-            size += file.size
+    runs = in_runs([file for file in files if file not in lists], _GROUP_BYTES)
     return [
         *(SongList(piece, column) for pieces in lists.values() for piece in pieces),
-        *map(SongFiles, groups.values()),
+        *(SongFiles([file.location for file in run]) for run in runs),
     ]
 
 

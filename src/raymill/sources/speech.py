@@ -78,5 +78,9 @@ class Utterances(Examples):
             examples.append(np.concatenate([~self.format.prompt(codes), np.frombuffer(transcript, np.int32)]))
         return examples
 
+    def fetch(self, ids: np.ndarray) -> None:
+        self.entries.fetch(ids)
+        self.transcripts.fetch(ids)
+
     def collate(self, examples: list[np.ndarray]) -> Arrays:
         return tokens.collate(examples)

@@ -1,16 +1,19 @@
 """Indexes a speech corpus: `{locale}-{split}.parquet` tables, and `{locale}-{split}*.zip` archives beside them."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from raymill import storage
 from raymill.data.files import DataFile, with_suffix
-from raymill.data.index import Indexer, Part
+from raymill.data.index import Index, Indexer, Part
+from raymill.data.index_windows import Indexed
+from raymill.data.parts import Piece
 from raymill.data.spans import Spans
 from raymill.errors import InputError, blame
 from raymill.formats import tables, zips
@@ -129,28 +132,38 @@ def _without_rivals(items: list[_Listed], entries: _Entries, problems: list[str]
             problems.append(f"{item.piece.where(item.number)}: {item.path} matches only {taken}")
 
 
-def _count_codes(group: Group, entries: _Entries, items: list[_Listed], vocab: int, problems: list[str]) -> None:
-    """Decodes each entry that is used, in the order stored."""
-    users: list[dict[zips.Entry, list[_Listed]]] = [defaultdict(list) for _ in group.archives]
+def _codes(raw: bytes, entry: zips.Entry, vocab: int) -> int | InputError:
+    try:
+        return len(read_codes(zips.unpack_entry(raw, entry), vocab))
+    except InputError as error:
+        return error
+
+
+def _count_codes(archive: str, vocab: int, _: str) -> Part:
+    """Decodes each entry, in the order stored. A bad one has no codes, and is a problem only if a table names it."""
+    entries = zips.list_entries(archive)
+    read = (pair for run in zips.batches(entries) for pair in zip(zips.read_raw(archive, run), run, strict=True))
+    found = [_codes(raw, entry, vocab) for raw, entry in read]
+    codes = np.array([count if isinstance(count, int) else 0 for count in found], np.int32)
+    return Part({"offset": np.array([entry.offset for entry in entries], np.int64), "codes": codes})
+
+
+def _look_up_codes(
+    group: Group, counted: Sequence[Index], items: list[_Listed], vocab: int, problems: list[str]
+) -> None:
+    codes = [dict(zip(index["offset"].tolist(), index["codes"].tolist(), strict=True)) for index in counted]
     for item in items:
-        users[item.found[0]][item.found[1]].append(item)
-    for number, (archive, used) in enumerate(zip(group.archives, users, strict=True)):
-        for run in zips.batches(sorted(used, key=lambda entry: entry.offset)):
-            for entry, raw in zip(run, zips.read_raw(archive.location, run), strict=True):
-                try:
-                    codes = len(read_codes(zips.unpack_entry(raw, entry), vocab))
-                except InputError as error:
-                    problems.append(f"{entries.where((number, entry))}: {error}")
-                    continue
-                for item in used[entry]:
-                    item.codes = codes
+        item.codes = codes[item.found[0]][item.found[1].offset]
+    for number, entry in sorted({item.found for item in items if not item.codes}, key=lambda f: (f[0], f[1].offset)):
+        archive = group.archives[number].location
+        problems.append(f"{archive}: {entry.name}: {_codes(zips.read_raw(archive, [entry])[0], entry, vocab)}")
 
 
-def _scan(group: Group, settings: SpeechSettings, target: str) -> Part:
+def _scan(group: Group, counted: Sequence[Index], settings: SpeechSettings, target: str) -> Part:
     problems: list[str] = []
     entries, encoder = _Entries(group.archives), load_encoder(settings.assets)
     items = list(_without_rivals(list(_listed(group, entries, settings, problems)), entries, problems))
-    _count_codes(group, entries, items, settings.format.vocab, problems)
+    _look_up_codes(group, counted, items, settings.format.vocab, problems)
     items = [item for item in items if item.codes]
     records: list[tuple[int, ...]] = []
     labels: list[int] = []
@@ -162,10 +175,34 @@ def _scan(group: Group, settings: SpeechSettings, target: str) -> Part:
         records.append((item.found[0], *item.found[1][1:], len(labels), len(ids) + 1, length))
         labels += [*ids, encoder.eos]
     storage.write_bytes(target, np.array(labels, np.int32).tobytes())
-    return Part(dict(zip(_COLUMNS, np.array(records, np.int64).reshape(-1, len(_COLUMNS)).T, strict=True)), problems)
+    columns = dict(zip(_COLUMNS, np.array(records, np.int64).reshape(-1, len(_COLUMNS)).T, strict=True))
+    sizes = columns["labels"], columns["length"] - columns["labels"]
+    return Part(columns, problems, [list(Counter(each.tolist()).items()) for each in sizes])
 
 
-def index_speech(indexer: Indexer, chosen: Sequence[Group], settings: SpeechSettings, pack_length: int) -> Utterances:
+def _utterances(archives: list[list[str]], prompt_format: PromptFormat, pack_length: int, index: Index) -> Utterances:
+    """`archives` are those of each part."""
+    archive = np.cumsum([0, *map(len, archives)])[index["part"]] + index["archive"]
+    return Utterances(
+        Spans(list(chain.from_iterable(archives)), archive, index["offset"], index["span"], version=index.key),
+        np.stack([index["stored_size"], index["size"], index["crc"]], 1),
+        Spans(index.written, index["part"], index["start"] * 4, index["labels"] * 4, version=index.key),
+        prompt_format,
+        index["length"],
+        pack_length,
+    )
+
+
+def sizes(index: Index) -> Iterator[Counter[int]]:
+    """How many transcripts have each number of tokens, and then the same of the speech."""
+    return (sum((Counter(dict(notes[side])) for notes in index.notes), Counter()) for side in (0, 1))
+
+
+def _recordings(archives: list[list[str]], index: Index) -> np.ndarray:
+    return (np.cumsum([0, *map(len, archives)])[index["part"]] + index["archive"]) << 44 | index["offset"]
+
+
+def index_speech(indexer: Indexer, chosen: Sequence[Group], settings: SpeechSettings, pack_length: int) -> Indexed:
     for group in chosen:
         with blame((group.tables or group.archives)[0].location):
             if not group.archives:
@@ -173,15 +210,15 @@ def index_speech(indexer: Indexer, chosen: Sequence[Group], settings: SpeechSett
             if not group.tables:
                 raise InputError(f"its transcripts are missing: there is no {group.locale}-{group.split}.parquet")
     files = [file for group in chosen for file in (*group.tables, *group.archives)]
-    index = indexer.scan(files, settings, lambda: [partial(_scan, group, settings) for group in chosen])
-    counts = np.array([len(group.archives) for group in chosen])
-    archives = [archive.location for group in chosen for archive in group.archives]
-    archive = (np.cumsum(counts) - counts)[index["part"]] + index["archive"]
-    return Utterances(
-        Spans(archives, archive, index["offset"], index["span"]),
-        np.stack([index["stored_size"], index["size"], index["crc"]], 1),
-        Spans(index.written, index["part"], index["start"] * 4, index["labels"] * 4),
-        settings.format,
-        index["length"],
-        pack_length,
-    )
+    archives, vocab = [[archive.location for archive in group.archives] for group in chosen], settings.format.vocab
+
+    def tasks() -> Iterator[Piece]:
+        counting = [Piece(partial(_count_codes, at, vocab), [at]) for at in chain.from_iterable(archives)]
+        counted = indexer.look_at(files, ("codes", vocab), lambda: counting)
+        parts = map(counted.part, range(len(counting)))
+        for group in chosen:
+            task = partial(_scan, group, [next(parts) for _ in group.archives], settings)
+            yield Piece(task, [file.location for file in (*group.tables, *group.archives)])
+
+    index = indexer.scan(files, settings, tasks)
+    return Indexed(index, partial(_utterances, archives, settings.format, pack_length), partial(_recordings, archives))

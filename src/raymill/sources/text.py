@@ -11,6 +11,8 @@ import numpy as np
 from raymill import storage
 from raymill.data.files import DataFile
 from raymill.data.index import Index, Indexer, Part
+from raymill.data.index_windows import Indexed
+from raymill.data.slicing import for_slices
 from raymill.data.spans import Spans
 from raymill.errors import InputError
 from raymill.formats import tables
@@ -44,6 +46,8 @@ class TokenWriter:
         self._file, self._written = file, 0
         self._rows: list[tuple[int, int, int]] = []
         self.problems: list[str] = []
+        self.empty = 0  # records with nothing to learn from
+        self.shapes: dict[str, bool] = {}  # of the records, each with whether it is a chat
 
     def add(self, tokens: np.ndarray, document: int, cuts: Sequence[int] = ()) -> None:
         """One example, or one from each cut to the next. Those share a token, so that every label is predicted."""
@@ -52,12 +56,10 @@ class TokenWriter:
         self._rows += [(self._written + at, last - at + 1, document) for at, last in zip(starts, lasts, strict=True)]
         self._written += len(tokens)
 
-    def leave_out(self, document: int) -> None:
-        self._rows.append((0, 0, document))
-
     def part(self) -> Part:
         start, length, document = np.array(self._rows, np.int64).reshape(-1, 3).T
-        return Part({"start": start, "length": length.astype(np.int32), "document": document}, self.problems)
+        columns = {"start": start, "length": length.astype(np.int32), "document": document.astype(np.uint32)}
+        return Part(columns, self.problems, {"empty": self.empty, "shapes": self.shapes})
 
 
 def refuse_beyond(context: int | None, text: str, assets: str) -> None:
@@ -128,11 +130,11 @@ def _examples(kind: type, items: list[Any], settings: TextSettings) -> list[list
     return [[tokens] for tokens in labels_v2.examples(encoder, items)]
 
 
-def tokenize(piece: tables.Slice, settings: TextSettings, target: str) -> Part:
-    stride, shapes = settings.max_length - 1, dict[str, bool]()
+def tokenize(settings: TextSettings, piece: tables.Slice, target: str) -> Part:
+    stride = settings.max_length - 1
     with storage.open_output(target) as file:
         writer = TokenWriter(file)
-        for batch in _batches(piece, settings, writer.problems, shapes):
+        for batch in _batches(piece, settings, writer.problems, writer.shapes):
             found: dict[int, list[np.ndarray]] = {}
             for kind in set(map(type, batch.values())):
                 items = {number: item for number, item in batch.items() if type(item) is kind}
@@ -140,7 +142,7 @@ def tokenize(piece: tables.Slice, settings: TextSettings, target: str) -> Part:
             for number, item in batch.items():
                 examples = [tokens for tokens in found[number] if tokens[1:].max(initial=-1) >= 0]
                 if not examples:
-                    writer.leave_out(number)
+                    writer.empty += 1
                 elif isinstance(item, str):
                     writer.add(examples[0], number, range(stride, len(examples[0]) - 1, stride))
                 elif settings.context and (longest := max(map(len, examples))) > settings.context:
@@ -148,37 +150,40 @@ def tokenize(piece: tables.Slice, settings: TextSettings, target: str) -> Part:
                 else:
                     for tokens in examples:
                         writer.add(tokens, number)
-    storage.write_json(f"{target}.shapes", shapes)
     return writer.part()
 
 
-def stored_tokens(
-    indexer: Indexer, index: Index, pack_length: int | None, empty_too: str = "a rejected answer"
-) -> tuple[StoredTokens, np.ndarray]:
-    """The examples that `TokenWriter`s wrote, and the document of each."""
-    if not index.written:  # the files are empty
-        index = Index(dict.fromkeys(("part", "start", "length", "document"), np.zeros(0, np.int64)), [])
-    kept = index["length"] > 0
-    if empty := int((~kept).sum()):
+def documents(index: Index) -> np.ndarray:
+    return index["part"].astype(np.int64) << 32 | index["document"]
+
+
+def stored_tokens(pack_length: int | None, grouped: bool, index: Index) -> StoredTokens:
+    """The examples that `TokenWriter`s wrote."""
+    spans = Spans(index.written, index["part"], index["start"] * 4, index["length"] * 4, version=index.key)
+    examples = StoredTokens(spans, index["length"], pack_length)
+    examples.groups = documents(index) if grouped else None
+    return examples
+
+
+def report_empty(indexer: Indexer, index: Index, empty_too: str = "a rejected answer") -> None:
+    if empty := sum(notes["empty"] for notes in index.notes):
         records = f"{empty:,} empty record{'s have' if empty > 1 else ' has'}"
         indexer.notices.append(f"{records} nothing to learn from ({empty_too} counts as empty)")
-    part, start, length, document = (index[name][kept] for name in ("part", "start", "length", "document"))
-    spans = Spans(index.written, part, start * 4, length * 4)
-    return StoredTokens(spans, length, pack_length), part.astype(np.int64) << 32 | document
+
+
+def written_tokens(indexer: Indexer, index: Index, pack_length: int | None = None, grouped: bool = False) -> Indexed:
+    report_empty(indexer, index)
+    return Indexed(index, partial(stored_tokens, pack_length, grouped), documents)
 
 
 def shapes_of(index: Index) -> dict[str, bool]:
-    return {name: chat for part in index.written for name, chat in storage.read_json(f"{part}.shapes").items()}
+    """The shapes that were found, each with whether it is a chat."""
+    return {name: chat for notes in index.notes for name, chat in notes["shapes"].items()}
 
 
-def index_text(
-    indexer: Indexer, files: Sequence[DataFile], settings: TextSettings
-) -> tuple[StoredTokens, np.ndarray, dict[str, bool]]:
-    """The examples, the record of each, and the shapes that were found, each with whether it is a chat."""
-
-    def tasks() -> list[Any]:
-        pieces = (piece for file in files for piece in tables.slices(file.location, file.size, settings.columns.names))
-        return [partial(tokenize, piece, settings) for piece in pieces]
-
-    index = indexer.scan(files, settings, tasks)
-    return *stored_tokens(indexer, index, settings.max_length), shapes_of(index)
+def index_text(indexer: Indexer, files: Sequence[DataFile], settings: TextSettings, pack_length: int) -> Indexed:
+    index = indexer.scan(
+        files, settings, lambda: for_slices(indexer, files, settings.columns.names, partial(tokenize, settings))
+    )
+    # A chat's examples share its history, so they are packed together.
+    return written_tokens(indexer, index, pack_length, grouped=any(shapes_of(index).values()))

@@ -2,8 +2,8 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from raymill import storage
@@ -36,7 +36,7 @@ def _is_held_out(number: int, fraction: float) -> bool:
 class Range:
     """About the bytes from `start` to `stop` of a text file, of whose characters the last `share` is held out."""
 
-    file: DataFile
+    file: DataFile = field(repr=False)  # the cache knows it by its content
     start: int
     stop: int
     share: float
@@ -45,6 +45,10 @@ class Range:
     @property
     def size(self) -> int:
         return self.stop - self.start
+
+    @property
+    def location(self) -> str:
+        return self.file.location
 
     def _aligned(self, at: int) -> int:
         """The next place where a word begins, or failing that a character."""
@@ -93,6 +97,10 @@ class Records:
     fraction: float
     first: int  # the first record's place in the pattern of those held out
 
+    @property
+    def location(self) -> str:
+        return self.piece.location
+
     def texts(self, problems: list[str]) -> Iterator[Text]:
         for place, (number, record) in enumerate(self.piece.records([self.column]), self.first):
             try:
@@ -115,13 +123,19 @@ def _ranges(file: DataFile, tail: float, version: int) -> Iterator[Range]:
         yield Range(file, file.size * number // count, file.size * (number + 1) // count, share, version)
 
 
-def pieces(files: Sequence[DataFile], column: str, fraction: float, version: int) -> list[Piece]:
+def pieces(
+    files: Sequence[DataFile],
+    column: str,
+    fraction: float,
+    version: int,
+    sliced: Mapping[DataFile, list[tables.Slice]] | None = None,
+) -> list[Piece]:
     """A text file gives its tail to validation, unless it is small enough to be held out whole, or kept whole."""
     found: list[Piece] = []
     small = fraction * sum(file.size for file in files)
     for number, file in enumerate(files):
         if file.name.lower().endswith(tables.SUFFIXES):
-            parts = list(tables.slices(file.location, file.size, [column]))
+            parts = sliced[file] if sliced else list(tables.slices(file.location, file.size, [column]))
             found += [
                 Records(part, column, file.size // len(parts), fraction, at)
                 for at, part in enumerate(parts, len(found))

@@ -38,5 +38,8 @@ class StoredTokens(Examples):
     def read(self, ids: np.ndarray, salt: int) -> list[np.ndarray]:
         return [np.frombuffer(content, np.int32) for content in self.spans.read(ids)]
 
+    def fetch(self, ids: np.ndarray) -> None:
+        self.spans.fetch(ids)
+
     def collate(self, examples: list[np.ndarray]) -> Arrays:
         return collate(examples)

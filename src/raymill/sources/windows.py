@@ -10,13 +10,18 @@ import numpy as np
 
 from raymill import storage
 from raymill.data.examples import Arrays, Examples
-from raymill.data.files import DataFile
+from raymill.data.files import DataFile, with_suffix
 from raymill.data.index import Indexer, Part
+from raymill.data.parts import Piece
+from raymill.data.plan import BLOCK
+from raymill.data.slicing import slices
 from raymill.data.spans import Spans
+from raymill.formats import tables
 from raymill.sources import text_files, tokens
 from raymill.sources.words import load_words
 
 _SPLITS = ("train", "val")
+_FEWEST_FETCHED = 1 << 16  # tokens
 
 
 @dataclass(frozen=True)
@@ -65,37 +70,62 @@ class Stream:
     locations: list[str]
     counts: np.ndarray  # the tokens at each location
     dtype: str
+    version: str = ""  # see `Spans`
 
     def __len__(self) -> int:
         return int(self.counts.sum())
 
-    def read(self, starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
-        """Runs of tokens. One may span files, and past the end it goes on from the beginning."""
-        ends, width = np.cumsum(self.counts), np.dtype(self.dtype).itemsize
-        contents, slots = [b""] * len(starts), np.arange(len(starts))
+    def _spans(self, starts: np.ndarray, sizes: np.ndarray, block: int) -> Iterator[tuple[np.ndarray, Spans]]:
+        """Runs of tokens, a piece of each at a time: a run may span blocks and files, and past the end begins again."""
+        ends, width, slots = np.cumsum(self.counts), np.dtype(self.dtype).itemsize, np.arange(len(starts))
         while len(slots):
             starts = starts % ends[-1]
-            file = np.searchsorted(ends, starts, "right")
-            taken = np.minimum(sizes, ends[file] - starts)
-            spans = Spans(self.locations, file, (starts - ends[file] + self.counts[file]) * width, taken * width)
-            for slot, content in zip(slots.tolist(), spans.read(np.arange(len(slots))), strict=True):
-                contents[slot] += content
+            file, edge = np.searchsorted(ends, starts, "right"), starts // block * block
+            first = ends[file] - self.counts[file]
+            low, high = np.maximum(edge, first), np.minimum(edge + block, ends[file])
+            taken = np.minimum(sizes, high - starts)
+            extents = np.unique(
+                np.stack([file, (low - first) * width, (high - low) * width], 1), axis=0, return_inverse=True
+            )
+            yield (
+                slots,
+                Spans(self.locations, file, (starts - first) * width, taken * width, None, self.version, extents),
+            )
             more = taken < sizes
             slots, starts, sizes = slots[more], (starts + taken)[more], (sizes - taken)[more]
+
+    def read(self, starts: np.ndarray, sizes: np.ndarray, block: int) -> list[np.ndarray]:
+        """From a store, whole blocks of this many tokens are fetched."""
+        contents = [b""] * len(starts)
+        for slots, spans in self._spans(starts, sizes, block):
+            for slot, content in zip(slots.tolist(), spans.read(np.arange(len(slots))), strict=True):
+                contents[slot] += content
         return [np.frombuffer(content, self.dtype).astype(np.int32) for content in contents]
+
+    def fetch(self, starts: np.ndarray, sizes: np.ndarray, block: int) -> None:
+        for slots, spans in self._spans(starts, sizes, block):
+            spans.fetch(np.arange(len(slots)))
 
 
 def index_streams(indexer: Indexer, files: Sequence[DataFile], settings: StreamSettings) -> list[Stream]:
     """The training and the validation stream."""
 
     def tasks() -> list[Any]:
-        groups = text_files.grouped(text_files.pieces(files, settings.column, settings.fraction, settings.version))
-        return [partial(_tokenize, group, settings) for group in groups] or [partial(_tokenize, [], settings)]
+        records = with_suffix(files, tables.SUFFIXES)
+        sliced = dict(zip(records, slices(indexer, records, [settings.column]), strict=True))
+        pieces = text_files.pieces(files, settings.column, settings.fraction, settings.version, sliced)
+        return [
+            Piece(partial(_tokenize, group, settings), [piece.location for piece in group], group)
+            for group in text_files.grouped(pieces)
+        ]
 
     index = indexer.scan(files, settings, tasks)
     if empty := int(index["empty"].sum()) + sum(not file.size for file in files):
         indexer.notices.append(f"{empty:,} empty document{'s have' if empty > 1 else ' has'} nothing to learn from")
-    return [Stream([f"{part}.{split}" for part in index.written], index[split], settings.dtype) for split in _SPLITS]
+    return [
+        Stream([f"{part}.{split}" for part in index.written], index[split], settings.dtype, index.key)
+        for split in _SPLITS
+    ]
 
 
 class _Repeated(np.ndarray):
@@ -127,13 +157,23 @@ class Windows(Examples):
 
     def __init__(self, stream: Stream, length: int, ring: bool) -> None:
         self.stream, self.length, self.ring = stream, length, ring
+        self._block = max(BLOCK * length, _FEWEST_FETCHED)  # the plan keeps a block's windows near each other
         self.lengths = _Repeated.of(length, -(-max(0, len(stream) - (not ring)) // length))
 
     def read(self, ids: np.ndarray, salt: int) -> list[np.ndarray]:
         starts, sizes = ids.astype(np.int64) * self.length, np.full(len(ids), self.length + 1)
         if self.ring:
-            return self.stream.read(starts + salt % self.length, sizes)
-        return self.stream.read(starts, np.minimum(sizes, len(self.stream) - starts))
+            return self.stream.read(starts + salt % self.length, sizes, self._block)
+        return self.stream.read(starts, np.minimum(sizes, len(self.stream) - starts), self._block)
+
+    def fetch(self, ids: np.ndarray) -> None:
+        self.stream.fetch(ids.astype(np.int64) * self.length, np.full(len(ids), 2 * self.length), self._block)
+
+    def total_length(self) -> int:
+        return len(self) * self.length
+
+    def max_length(self) -> int:
+        return self.length
 
     def collate(self, examples: list[np.ndarray]) -> Arrays:
         return tokens.collate(examples)

@@ -15,7 +15,6 @@ from raymill.sources.frames.layout import Decoder, FrameLayout, Scaled, Segment,
 DEFAULT_FRAMES = 127
 _CQT_BINS = 264
 _SCALED: dict[str, Scaled] = {"mel_power": "log_mel", "cqt": "log_cqt"}
-_LAYOUT_SAMPLE = 32
 _SCALING_SAMPLE = 1024
 _RECORDS_PER_READ = 16
 # A bin that hardly varies in training, such as one above a low-pass filter, must not be blown up when it does.
@@ -29,6 +28,9 @@ class Segments(Examples):
 
     def read(self, ids: np.ndarray, salt: int) -> list[Segment]:
         return self.records.read(ids, self.decoder)
+
+    def fetch(self, ids: np.ndarray) -> None:
+        self.records.spans.fetch(ids)
 
     def collate(self, examples: list[Segment]) -> Arrays:
         """The labels are one flat run, longest first, so that attention pads little and nothing else pads at all."""
@@ -65,20 +67,19 @@ def decoder_for(layout: FrameLayout, data: Data) -> Decoder:
     return Decoder(layout, data.inputs_feature, data.labels_feature, raw=data.features in (None, *_SCALED))
 
 
-def find_decoder(records: Records, data: Data, known: FrameLayout | None) -> Decoder:
-    """For the layout that most of a sample has, so that an error names the odd record and not the others."""
-    sample = np.unique(np.linspace(0, len(records) - 1, _LAYOUT_SAMPLE).astype(np.int64))
+def find_layout(records: Records, data: Data, known: FrameLayout | None) -> FrameLayout:
+    """That of most of these records, so that an error names the odd one and not the others."""
+    sample = np.arange(len(records))
     found = [layout for ids in in_reads(sample) for layout in records.attempt(ids, partial(_implied, data, known))]
     layouts = Counter(layout for layout in found if isinstance(layout, FrameLayout))
     if not layouts:
         raise InputError(found[0])
     layout = layouts.most_common(1)[0][0]
     if known and layout != known:
-        raise InputError(f"{records.files[0].location}: holds {layout}, and the model is for {known}")
-    decoder = decoder_for(layout, data)
+        raise InputError(f"{records.names[0]}: holds {layout}, and the model is for {known}")
     for ids in () if data.skip_bad else in_reads(sample):
-        records.read(ids, decoder)
-    return decoder
+        records.read(ids, decoder_for(layout, data))
+    return layout
 
 
 def scaling(examples: Examples) -> dict[str, list[float]]:

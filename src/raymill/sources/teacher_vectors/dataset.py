@@ -6,15 +6,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from raymill import storage
-from raymill.data.files import DataFile, with_suffix
-from raymill.data.index import Indexer
+from raymill.data.files import DataFile, in_runs, with_suffix
+from raymill.data.index import Index, Indexer
+from raymill.data.index_windows import Indexed
+from raymill.data.parts import Piece
 from raymill.data.spans import Spans
 from raymill.errors import InputError, blame, refuse_newer
 from raymill.sources.teacher_vectors import shards
@@ -25,7 +28,7 @@ from raymill.sources.teacher_vectors.token_map import MAP, TokenMap
 # `prepare` writes prepare.json before the shards, and dataset.json after them.
 STARTED, DESCRIPTION = "prepare.json", "dataset.json"
 FORMAT = 1
-_TASK_BYTES, _TASK_FILES = 64 << 20, 1024
+_TASK_BYTES = 4 << 20
 
 
 class Found(NamedTuple):
@@ -102,17 +105,6 @@ def _first_gap(names: Iterable[str]) -> str:
     return next((f"; sample-{gap:0{len(digits[0])}d}.npz is missing" for gap in gaps), "")
 
 
-def _runs(listed: Sequence[tuple[DataFile, int | None]]) -> Iterator[list[Shard]]:
-    run: list[Shard] = []
-    size = 0
-    for number, (file, count) in enumerate(listed):
-        run.append(Shard(number, file.location, count))
-        size += file.size
-        if size >= _TASK_BYTES or len(run) == _TASK_FILES or number == len(listed) - 1:
-            yield run
-            run, size = [], 0
-
-
 def find(indexer: Indexer, key: str, location: str) -> Found:
     """The data set at a location, some of its files, or several data sets that share a token map."""
     is_folder, last = storage.is_folder(location), storage.name(location).lower()
@@ -138,25 +130,36 @@ def find(indexer: Indexer, key: str, location: str) -> Found:
     return Found(key, location, listed, token_map)
 
 
-def index_texts(indexer: Indexer, found: Found) -> Texts:
+def _texts(runs: list[list[str]], width: int, index: Index) -> Texts:
+    """`runs` are the files of each part."""
+    firsts, part, lengths = np.cumsum([0, *map(len, runs)]), index["part"], index["length"]
+    files = np.where(index["in_place"], firsts[part] + index["shard"], firsts[-1] + part)
+    locations = [*chain.from_iterable(runs), *index.written]
+    targets = Spans(locations, files, index["offset"], lengths * width * index["item_size"], index["crc"], index.key)
+    ids = Spans(
+        [f"{at}.ids" for at in index.written], part, index["ids_offset"], lengths * 4, index["ids_crc"], index.key
+    )
+    return Texts(lengths, width, ids, targets)
+
+
+def index_texts(indexer: Indexer, found: Found) -> tuple[Indexed, int]:
+    """And the width of their vectors. They are split by content, so that a repeated text is not on both sides."""
     key, location, listed, token_map = found
     bare_map = replace(token_map, tokens=None)  # each task gets a copy, and needs only the ids
-    tasks = [partial(shards.scan, run, bare_map) for run in _runs(listed)]
-    files, info = [file for file, _ in listed], storage.stat(token_map.location)
-    settings = "distill", [count for _, count in listed], zlib.crc32(token_map.ids.data)
-    index = indexer.scan([*files, DataFile(info.location, info.size, info.modified_ns, MAP)], settings, lambda: tasks)
-    if not len(index["part"]):
+    counts, info = dict(listed), storage.stat(token_map.location)
+    runs = list(in_runs(list(counts), _TASK_BYTES))
+
+    def tasks() -> Iterator[Piece]:
+        for run in runs:
+            chosen = [Shard(number, file.location, counts[file]) for number, file in enumerate(run)]
+            yield Piece(partial(shards.scan, chosen, bare_map), [file.location for file in run], chosen)
+
+    files = [*counts, DataFile(info.location, info.size, info.modified_ns, MAP)]
+    index = indexer.scan(files, ("distill", zlib.crc32(token_map.ids.data)), tasks, list(counts.values()))
+    if not len(index):
         raise InputError("; ".join([f"{key}: {location} holds no examples", *indexer.skipped[-1:]]))
-    lengths, widths = index["length"], index["width"]
-    if len(others := np.flatnonzero(widths != widths[0])):
-        first, other = (files[index["shard"][text]].location for text in (0, others[0]))
-        raise InputError(f"{other}: its vectors have width {widths[others[0]]}, and those of {first} {widths[0]}")
-    targets = Spans(
-        [*(file.location for file in files), *index.written],
-        np.where(index["in_place"], index["shard"], len(files) + index["part"]),
-        index["offset"],
-        lengths * widths * index["item_size"],
-        index["crc"],
-    )
-    ids = Spans(index.written, index["part"], index["ids_offset"], lengths * 4, index["ids_crc"])
-    return Texts(lengths, int(widths[0]), ids, targets)
+    (width, first), *others = chain.from_iterable(index.notes)
+    for other, file in (each for each in others if each[0] != width):
+        raise InputError(f"{file}: its vectors have width {other}, and those of {first} {width}")
+    locations = [[file.location for file in run] for run in runs]
+    return Indexed(index, partial(_texts, locations, width), itemgetter("ids_crc")), width

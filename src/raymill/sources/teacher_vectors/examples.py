@@ -1,11 +1,14 @@
 """Texts with their teacher's vectors, read one at a time and joined without padding."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from raymill.data.examples import Arrays, Examples
+from raymill.data.index import Indexer
+from raymill.data.index_windows import over_windows
 from raymill.data.spans import Spans
 from raymill.sources.teacher_vectors.token_map import SPECIAL, UNK, TokenMap
 
@@ -49,26 +52,40 @@ class Texts(Examples):
             start += length
         return texts
 
+    def fetch(self, ids: np.ndarray) -> None:
+        self.ids.fetch(ids)
+        self.targets.fetch(ids)
+
     def collate(self, examples: list[Text]) -> Arrays:
         return collate(examples)
 
     def subset(self, ids: np.ndarray) -> "Texts":
         return Texts(self.lengths[ids], self.width, self.ids.subset(ids), self.targets.subset(ids), self.unk_rates)
 
-    def token_counts(self, token_map: TokenMap) -> np.ndarray:
-        counts = np.zeros(token_map.size, np.int64)
-        for part in np.array_split(np.arange(len(self)), len(self) // 65536 + 1):
-            tokens = np.frombuffer(b"".join(self.ids.read(part)), np.int32)
-            counts += np.bincount(tokens, minlength=len(counts))
-        return counts
 
-    def with_unknowns(self, counts: np.ndarray, rate: float) -> "Texts":
-        """Shows each rare token as [UNK] in this share of the epochs."""
-        words = np.flatnonzero(counts[len(SPECIAL) :]) + len(SPECIAL)
-        if not rate or not len(words):
-            return self
-        rising = np.sort(counts[words])
-        last = max(0, int(np.count_nonzero(np.cumsum(rising) <= _RARE_SHARE * rising.sum())) - 1)
-        rates = np.zeros(len(counts), np.float32)
-        rates[words[counts[words] <= rising[last]]] = rate
-        return replace(self, unk_rates=rates)
+def _count_tokens(size: int, window: Examples) -> np.ndarray:
+    counts = np.zeros(size, np.int64)
+    for part in np.array_split(np.arange(len(window)), len(window) // 65536 + 1):
+        texts = cast(Texts, window.subset(part))
+        counts += np.bincount(np.frombuffer(b"".join(texts.ids.read(np.arange(len(part)))), np.int32), minlength=size)
+    return counts
+
+
+def token_counts(indexer: Indexer, texts: Examples, token_map: TokenMap) -> np.ndarray:
+    return over_windows(indexer, texts, "tokens", partial(_count_tokens, token_map.size), summed=True).sum(0)
+
+
+def _with_rates(rates: np.ndarray, texts: Any, _: int) -> Examples:
+    return cast(Texts, replace(texts, unk_rates=rates))
+
+
+def with_unknowns(texts: Examples, counts: np.ndarray, rate: float) -> Examples:
+    """Shows each rare token as [UNK] in this share of the epochs."""
+    words = np.flatnonzero(counts[len(SPECIAL) :]) + len(SPECIAL)
+    if not rate or not len(words):
+        return texts
+    rising = np.sort(counts[words])
+    last = max(0, int(np.count_nonzero(np.cumsum(rising) <= _RARE_SHARE * rising.sum())) - 1)
+    rates = np.zeros(len(counts), np.float32)
+    rates[words[counts[words] <= rising[last]]] = rate
+    return texts.map_windows(partial(_with_rates, rates))

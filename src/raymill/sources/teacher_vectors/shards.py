@@ -15,7 +15,7 @@ from raymill.formats import npz
 from raymill.sources.teacher_vectors.token_map import TokenMap
 
 TEACHER_IDS, STUDENT_IDS, MASK, TARGETS = "original_input_ids", "input_ids", "attention_mask", "teacher"
-# Of the index. A text's vectors lie at `offset`: if `in_place` in file number `shard`, or else in the cache.
+# Of the index. A text's vectors lie at `offset`: if `in_place` in its task's file number `shard`, or else in the cache.
 COLUMNS = ("length", "shard", "in_place", "offset", "width", "item_size", "crc", "ids_offset", "ids_crc")
 
 
@@ -70,7 +70,9 @@ def _text_problem(length: int, padded_last: bool, targets: np.ndarray) -> str | 
     return None if is_finite(targets) else f"`{TARGETS}` holds NaN or infinity"
 
 
-def _records(shard: Shard, token_map: TokenMap, cache: IO[bytes], problems: list[str]) -> Iterator[tuple[int, ...]]:
+def _records(
+    shard: Shard, token_map: TokenMap, ids_file: IO[bytes], cache: IO[bytes], problems: list[str]
+) -> Iterator[tuple[int, ...]]:
     members = npz.read_members(shard.location)
     with blame(shard.location):
         name, ids, mask, targets = _arrays(members)
@@ -89,23 +91,29 @@ def _records(shard: Shard, token_map: TokenMap, cache: IO[bytes], problems: list
         if problem := _text_problem(length, padded_last[row], values):
             problems.append(f"{shard.location}: row {row + 1}: {problem}")
             continue
-        ids_offset = cache.tell()
-        cache.write(texts[row].data)
+        ids_offset, offset = ids_file.tell(), cache.tell() if start is None else start + row * targets[row].nbytes
+        ids_file.write(texts[row].data)
         if start is None:  # unpacked once, since a text of a compressed array cannot be read alone
             cache.write(values.data)
-        offset = ids_offset + texts[row].nbytes if start is None else start + row * targets[row].nbytes
         place = shard.number, start is not None, offset, values.shape[1], values.itemsize
         yield length, *place, zlib.crc32(values.data), ids_offset, zlib.crc32(texts[row].data)
 
 
 def scan(shards: Sequence[Shard], token_map: TokenMap, target: str) -> Part:
-    """Reads whole files, as an array has one CRC and a flipped bit in it would otherwise be trained on."""
+    """Reads whole files, as an array has one CRC and a flipped bit in it would otherwise be trained on.
+
+    It notes each width of vector, with the first file that has it.
+    """
     records: list[tuple[int, ...]] = []
     problems: list[str] = []
-    with storage.open_output(target) as cache:
+    with storage.open_output(f"{target}.ids") as ids_file, storage.open_output(target) as cache:
         for shard in shards:
             try:
-                records += _records(shard, token_map, cache, problems)
+                records += _records(shard, token_map, ids_file, cache, problems)
             except InputError as error:
                 problems.append(str(error))
-    return Part(dict(zip(COLUMNS, np.array(records, np.int64).reshape(-1, len(COLUMNS)).T, strict=True)), problems)
+    columns = dict(zip(COLUMNS, np.array(records, np.int64).reshape(-1, len(COLUMNS)).T, strict=True))
+    firsts = np.sort(np.unique(columns["width"], return_index=True)[1])
+    return Part(
+        columns, problems, [[int(columns["width"][at]), shards[columns["shard"][at]].location] for at in firsts]
+    )

@@ -1,0 +1,82 @@
+"""Byte ranges of remote files on this node's disk. All its workers and trials share them, and each is fetched once."""
+
+import os
+import tempfile
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+
+from raymill import storage
+from raymill.data.fingerprints import digest
+from raymill.errors import InputError, blame
+
+VARIABLE = "RAYMILL_READ_CACHE_GB"
+_DEFAULT_GB = 8
+# A process makes room whenever it has added this share of the limit, and leaves room for a few others to do so too.
+_ADDED, _KEPT = 1 / 64, 7 / 8
+
+type Range = tuple[str, int, int]  # a location, an offset and a size
+
+used = False  # by this process
+_added = float("inf")
+_trimming = threading.Lock()
+
+
+def limit() -> int:
+    """In bytes."""
+    with blame(f"{VARIABLE} should be a number", ValueError, OverflowError):
+        return int(float(os.environ.get(VARIABLE) or _DEFAULT_GB) * 2**30)
+
+
+@cache
+def _folder(temporary: str) -> Path:
+    (folder := Path(temporary, f"raymill-reads-{os.getuid()}")).mkdir(0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise InputError(f"{folder} belongs to another user; set TMPDIR to a folder of your own")
+    return folder
+
+
+def folder() -> Path:
+    return _folder(tempfile.gettempdir())
+
+
+def trim(size: int) -> None:
+    """Deletes the ranges that have gone unused for longest, down to this many bytes."""
+    files = []
+    for entry in os.scandir(folder()):
+        with suppress(FileNotFoundError):
+            files.append(((info := entry.stat()).st_mtime_ns, info.st_size, entry.path))
+    for _, count, path in sorted(files, reverse=True):
+        if (size := size - count) < 0:
+            Path(path).unlink(missing_ok=True)
+
+
+def _fetch(file: Path, wanted: Range) -> None:
+    global _added
+    with FileLock(lock := f"{file}.lock"):
+        if not file.exists():
+            content = storage.read_exactly(*wanted)
+            with _trimming:
+                if (_added := _added + len(content)) > _ADDED * limit():
+                    _added = 0
+                    trim(int(_KEPT * limit()))
+            with suppress(OSError):  # on a full disk, reads go to the store
+                storage.write_bytes(str(file), content)
+        Path(lock).unlink(missing_ok=True)
+
+
+def fetch(version: str, ranges: Sequence[Range]) -> list[Path]:
+    """The file of each range. `version` stands for the content of the remote files."""
+    global used
+    used, files, missing = True, [folder() / digest((version, *wanted)) for wanted in ranges], []
+    for file, wanted in zip(files, ranges, strict=True):
+        try:
+            os.utime(file)
+        except FileNotFoundError:
+            missing.append((file, wanted))
+    list(storage.in_threads(lambda each: _fetch(*each), missing))
+    return files
