@@ -27,11 +27,24 @@ class Fault:
     fired: int = 0
 
 
+@dataclass
+class Request:
+    method: str
+    path: str
+    query: str
+    sent: int = 0  # bytes
+
+
 class Store:
     def __init__(self):
-        self.fault, self._app = Fault(), create_backend_app("s3")
+        self.fault, self.requests, self._app = Fault(), [], create_backend_app("s3")
 
     def __call__(self, environ, respond):
+        self.requests.append(request := Request(*map(environ.get, ("REQUEST_METHOD", "PATH_INFO", "QUERY_STRING"))))
+        request.sent = len(body := b"".join(self._answer(environ, respond)))
+        return [body]
+
+    def _answer(self, environ, respond):
         fault, query = self.fault, environ["QUERY_STRING"]
         fault.begun |= fault.starts_at in f"{environ['REQUEST_METHOD']} {environ['PATH_INFO']}?{query}"
         if not (fault.begun and fault.kind and fault.fired < fault.times):

@@ -7,13 +7,14 @@ import os
 import re
 import shutil
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
-from functools import cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,7 +29,8 @@ type Location = str | os.PathLike[str]
 
 REMOTE_THREADS = 32
 _COPY_BYTES = 16 << 20
-_SMALL_BYTES = 256 << 10
+_SMALL_BYTES = 256 << 10  # such a file is fetched whole
+_OPEN_FILES = 4096
 _URI = re.compile(r"([a-z][a-z0-9+.-]+://[^/]*)(.*)", re.IGNORECASE | re.DOTALL)
 _RETRY_WAITS = (0.2, 1.0, 4.0, 15.0)
 # pyarrow raises a plain OSError for these too, and no retry would change them.
@@ -189,22 +191,23 @@ def list_files(folder: str, recursive: bool = True) -> list[FileInfo]:
     ]
 
 
-def _read_at(location: str, file: pa.NativeFile, end: int, span: tuple[int, int]) -> bytes:
-    offset, size = span[0], min(span[1], end - span[0])
-    if size <= 0:
-        return b""
-    if not (known := _known(location)):
-        return _retried(location, lambda: file.read_at(size, offset))
-    if (content := known.read(location, offset, size)) is None:
-        start, count = (0, end) if end <= _SMALL_BYTES else (offset, size)
-        known.keep(location, start, content := _retried(location, lambda: file.read_at(count, start)))
-        content = content[offset - start : offset - start + size]
-    return content
+def _open(location: str) -> pa.NativeFile:
+    system, path = _locate(location)
+    with blame(f"{location}: cannot be read", OSError):
+        return _retried(location, lambda: system.open_input_file(path))
 
 
-class _Retrying(io.RawIOBase):
-    def __init__(self, location: str, file: pa.NativeFile) -> None:
-        self._location, self._file, self._at, self._size = location, file, 0, file.size()
+class _Remote(io.RawIOBase):
+    """It retries, and within `listing_once` makes no request for what is known."""
+
+    def __init__(self, location: str) -> None:
+        self._location, self._at, self._known = location, 0, _known(location)
+        entry = self._known and self._known.entry(location)
+        self._size = entry.size if entry and entry.kind == "file" else self._file.size()
+
+    @cached_property
+    def _file(self) -> pa.NativeFile:
+        return _open(self._location)
 
     def readable(self) -> bool:
         return True
@@ -214,45 +217,59 @@ class _Retrying(io.RawIOBase):
         return self._at
 
     def read(self, size: int = -1) -> bytes:
-        content = _read_at(self._location, self._file, self._size, (self._at, self._size if size < 0 else size))
+        content = self.read_at(self._size if size < 0 else size, self._at)
         self._at += len(content)
         return content
+
+    def read_at(self, size: int, offset: int) -> bytes:
+        if (size := min(size, self._size - offset)) <= 0:
+            return b""
+        if self._known and (content := self._known.read(self._location, offset, size)):
+            return content
+        start, count = (0, self._size) if self._known and self._size <= _SMALL_BYTES else (offset, size)
+        content = _retried(self._location, lambda: self._file.read_at(count, start))
+        if self._known:
+            self._known.keep(self._location, start, content)
+        return bytes(content[offset - start : offset - start + size])
 
 
 def open_input(location: str) -> pa.NativeFile:
     """A seekable, unbuffered binary file."""
-    file = _open(location)
-    return pa.PythonFile(_Retrying(location, file), "r") if is_remote(location) else file
-
-
-def _open(location: str, size: int | None = None) -> pa.NativeFile:
-    system, path = _locate(location)
-    if size is None and (known := _known(location)) and (entry := known.entry(location)) and entry.kind == "file":
-        size = entry.size
-    with blame(f"{location}: cannot be read", OSError):
-        if size is None:
-            return _retried(location, lambda: system.open_input_file(path))
-        from pyarrow import dataset
-
-        # Only this way is a file opened without a request for its size. The format plays no part.
-        return dataset.IpcFileFormat().make_fragment(path, system, file_size=size).open()
+    return pa.PythonFile(_Remote(location), "r") if is_remote(location) else _open(location)
 
 
 def read_ranges(location: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """The bytes at each (offset, size). A range past the end comes back short."""
-    with _open(location) as file, blame(f"{location}: cannot be read", OSError):
-        read = partial(_read_at, location, file, file.size())
-        return list((in_threads if is_remote(location) and len(ranges) > 1 else map)(read, ranges))
+    with (_Remote if is_remote(location) else _open)(location) as file, blame(f"{location}: cannot be read", OSError):
+        if is_remote(location):
+            return list((in_threads if len(ranges) > 1 else map)(lambda span: file.read_at(*span[::-1]), ranges))
+        end = file.size()
+        return [file.read_at(min(size, end - at), at) if at < end else b"" for at, size in ranges]
+
+
+# Opening a remote file takes a request, which threads that come together should not each make.
+_kept_open = lru_cache(_OPEN_FILES)(lambda location: (threading.Lock(), cache(partial(_open, location))))
 
 
 def read_exactly(location: str, offset: int, size: int) -> bytes:
-    """A range that the file had when it was indexed. It takes one request."""
-    remote = is_remote(location)
-    with _open(location, offset + size if remote else None) as file, blame(f"{location}: cannot be read", OSError):
-        content = _retried(location, lambda: file.read_at(size, offset)) if size else b""
-    if len(content) < size:
+    """A range that the file had when it was indexed. A remote file stays open, so that each is one request."""
+    if is_remote(location):
+        lock, opened = _kept_open(location)
+        with lock:
+            file = opened()
+        if offset + size <= file.size():
+            with blame(f"{location}: cannot be read", OSError):
+                return bytes(_retried(location, lambda: file.read_at(size, offset)))
+        opened.cache_clear()  # it may have been written again since
+    if len(content := read_ranges(location, [(offset, size)])[0]) < size:
         raise InputError(f"{location}: is shorter than when it was indexed")
     return content
+
+
+def assume(location: str, content: bytes) -> None:
+    """Within `listing_once`, the file is not fetched: it is known to hold this."""
+    if known := _known(location):
+        known.keep(location, 0, content)
 
 
 def read_bytes(location: str) -> bytes:

@@ -226,12 +226,24 @@ class Indexer:
             contents = {path.relative_to(staging).as_posix(): path.read_bytes() for path in paths}
         hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
         for folder in self._folders(list(hashes.items())):
-            files = data_files.list_files(folder) if storage.is_folder(folder) else []
+            files = parts.files_in(folder)
             if dict(zip((file.name for file in files), self.content_hashes(files), strict=True)) == hashes:
-                return folder
+                break
+        else:
+            for name, content in contents.items():
+                storage.write_bytes(storage.join(folder, name), content)
+            self._note_written({folder: hashes})
         for name, content in contents.items():
-            storage.write_bytes(storage.join(folder, name), content)
+            storage.assume(storage.join(folder, name), content)
         return folder
+
+    def _note_written(self, hashes: dict[str, dict[str, str]]) -> None:
+        """Of files by name in these folders, which need not be read to know them again."""
+        storage.forget_listings()
+        with storage.listing_once(self.cache):
+            files = [(file, hashes[folder].get(file.name)) for folder in hashes for file in parts.files_in(folder)]
+        fingerprints.known.update({fingerprints.stamp(file): content for file, content in files if content})
+        self.content_hashes([file for file, content in files if content])
 
     def _build(
         self, key: str, settings: object, tasks: Tasks, files: Sequence[DataFile], size: int
@@ -258,14 +270,7 @@ class Indexer:
             results = self._mapper(calls) if parallel else (call() for call in calls)
             for header, name in zip(_shown("indexing", results, len(calls), len(found)), lacking, strict=True):
                 found[name] = lacking[name], header
-        storage.forget_listings()
-        with storage.listing_once(self.cache):
-            for name, folder in lacking.items():
-                written = {
-                    fingerprints.stamp(file): found[name][1].hashes.get(file.name) for file in parts.files_in(folder)
-                }
-                fingerprints.known.update({stamp: content for stamp, content in written.items() if content})
-            self._finished({name: found[name][1] for name in lacking})  # to keep their hashes
+        self._note_written({folder: found[name][1].hashes for name, folder in lacking.items()})
         headers = [found[name][1] for name in named]
         index = Index.of(key, [found[name][0] for name in named], headers)
         problems = number_lines([text for header in headers for text in header.problems])

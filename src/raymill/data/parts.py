@@ -13,6 +13,7 @@ from raymill import storage
 from raymill.data import fingerprints
 from raymill.data.files import DataFile
 from raymill.errors import InputError
+from raymill.formats.zips import is_litter
 
 HEADER, _ROWS = "part.json", "rows"
 
@@ -56,7 +57,7 @@ def target_in(folder: str) -> str:
 
 def files_in(folder: str) -> list[DataFile]:
     files = (DataFile(**vars(file), name=file.location[len(folder) + 1 :]) for file in storage.list_files(folder))
-    return [file for file in files if file.name.startswith(("part-", _ROWS)) and not file.name.endswith(".partial")]
+    return [file for file in files if file.name != HEADER and not is_litter(file.name)]
 
 
 def _row_type(columns: list[Any]) -> np.dtype:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -32,15 +32,35 @@ type Record = dict[str, Any] | InputError
 type Cut = tuple[str, int, int, int]
 
 
+class Batch(NamedTuple):
+    """Records as Arrow holds them."""
+
+    table: pa.RecordBatch
+    names: Sequence[str]  # of all the file's columns
+
+
 @dataclass(frozen=True)
 class Slice:
     """Part of a file. Records are numbered from 0 within it, and `where` gives their place in the file."""
 
     location: str
 
+    def chunks(self, columns: Sequence[str]) -> Iterator[tuple[int, Record | Batch]]:
+        """Records as the file has them, alone or in batches, after the number of the first."""
+        raise NotImplementedError
+
+    def records_in(
+        self, first: int, chunk: Record | Batch, columns: Sequence[str], raw: bool = False
+    ) -> Iterator[tuple[int, Record]]:
+        if not isinstance(chunk, Batch):
+            yield first, chunk
+            return
+        with _damage(self.location):
+            yield from enumerate(_rows(*chunk, columns, raw), first)
+
     def records(self, columns: Sequence[str], raw: bool = False) -> Iterator[tuple[int, Record]]:
         """Other columns may be null. With `raw`, nested values are as Arrow holds them, not as they were written."""
-        raise NotImplementedError
+        return (each for first, chunk in self.chunks(columns) for each in self.records_in(first, chunk, columns, raw))
 
     def whole_records(self, columns: Sequence[str]) -> Iterator[tuple[int, Record]]:
         """A table names all of its columns in each record, and reads only those that it is asked for."""
@@ -58,7 +78,7 @@ class _Lines(Slice):
     start: int
     stop: int
 
-    def records(self, columns: Sequence[str], raw: bool = False) -> Iterator[tuple[int, Record]]:
+    def chunks(self, columns: Sequence[str]) -> Iterator[tuple[int, Record | Batch]]:
         with storage.open_input(self.location) as unbuffered:
             unbuffered.seek(max(0, self.start - 1))
             file = io.BufferedReader(unbuffered, 1 << 20)
@@ -120,12 +140,12 @@ class _Walked(Slice):
     stop: int
     first: int
 
-    def records(self, columns: Sequence[str], raw: bool = False) -> Iterator[tuple[int, Record]]:
+    def chunks(self, columns: Sequence[str]) -> Iterator[tuple[int, Record | Batch]]:
         number = 0
         with storage.open_input(self.location) as file, _damage(self.location):
             for end, count, value in self.walk(file, self.start):
                 if isinstance(value, pa.RecordBatch):
-                    yield from enumerate(_rows(value, value.schema.names, columns, raw), number)
+                    yield number, Batch(value, value.schema.names)
                 elif value is not walkers.NOTHING:
                     yield number, _as_record(value)
                 number += count
@@ -178,13 +198,15 @@ class _RowGroups(Slice):
     groups: tuple[int, ...]
     first_row: int
 
-    def records(self, columns: Sequence[str], raw: bool = False) -> Iterator[tuple[int, Record]]:
+    def chunks(self, columns: Sequence[str]) -> Iterator[tuple[int, Record | Batch]]:
         with storage.open_input(self.location) as content, _damage(self.location):
             file = pq.ParquetFile(content, page_checksum_verification=True)
             names = file.schema_arrow.names
             present = [name for name in names if name in columns] or names[:1]
-            batches = file.iter_batches(_BATCH_ROWS, self.groups, present)
-            yield from enumerate(row for batch in batches for row in _rows(batch, names, present, raw))
+            number = 0
+            for batch in file.iter_batches(_BATCH_ROWS, self.groups, present):
+                yield number, Batch(batch, names)
+                number += len(batch)
 
     def where(self, number: int) -> str:
         return f"{self.location}: row {self.first_row + number + 1}"

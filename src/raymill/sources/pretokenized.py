@@ -1,12 +1,13 @@
 """Records with `input_ids`, as in folders that Hugging Face `datasets` saved."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raymill import storage
 from raymill.data.files import DataFile, with_suffix
@@ -69,11 +70,49 @@ def _example(row: tables.Record, vocabulary: int) -> np.ndarray:
     return np.where(labels == _IGNORED, ~ids, ids)[real]
 
 
+def _all_labelled(chunk: tables.Record | tables.Batch, settings: IdSettings) -> tuple[np.ndarray, np.ndarray] | None:
+    """The tokens and bounds of a batch whose rows are examples as they stand. They need no look at each."""
+    if not isinstance(chunk, tables.Batch) or "input_ids" not in chunk.names:
+        return None
+    found = {}
+    for name in set(_COLUMNS) & set(chunk.names):
+        column = chunk.table[name]
+        if not (
+            isinstance(column, pa.ListArray | pa.LargeListArray) and pa.types.is_signed_integer(column.type.value_type)
+        ):
+            return None
+        try:
+            column.validate(full=True)
+            found[name] = column.flatten().to_numpy(), column.value_lengths().to_numpy()
+        except pa.ArrowInvalid:  # as with nulls
+            return None
+    ids, lengths = found["input_ids"]
+    wanted = {"input_ids": ids, "labels": ids, "attention_mask": np.ones_like(ids)}
+    plain = all(
+        np.array_equal(values, wanted[name]) and np.array_equal(own, lengths) for name, (values, own) in found.items()
+    )
+    fits = len(ids) and 1 < lengths.min() <= lengths.max() <= settings.max_length
+    return (
+        (ids, np.append(0, np.cumsum(lengths)))
+        if plain and fits and 0 <= ids.min() <= ids.max() < settings.vocabulary
+        else None
+    )
+
+
+def _rows(piece: tables.Slice, settings: IdSettings, writer: TokenWriter) -> Iterator[tuple[int, tables.Record]]:
+    """Those that are left when whole batches have gone to `writer`."""
+    for first, chunk in piece.chunks(_COLUMNS):
+        if whole := _all_labelled(chunk, settings):
+            writer.add_many(*whole, first)
+        else:
+            yield from piece.records_in(first, chunk, _COLUMNS)
+
+
 def _copy(settings: IdSettings, piece: tables.Slice, target: str) -> Part:
     stride = settings.max_length - 1
     with storage.open_output(target) as file:
         writer = TokenWriter(file)
-        for number, row in piece.records(_COLUMNS):
+        for number, row in _rows(piece, settings, writer):
             try:
                 tokens = _example(row, settings.vocabulary)
                 # An answer is not cut off from its prompt.

@@ -1,5 +1,6 @@
 """Indexes text in files of records: it is tokenized once, into the cache."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -44,7 +45,7 @@ class TokenWriter:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._written = file, 0
-        self._rows: list[tuple[int, int, int]] = []
+        self._rows = array("q")  # the start, length and document of each example
         self.problems: list[str] = []
         self.empty = 0  # records with nothing to learn from
         self.shapes: dict[str, bool] = {}  # of the records, each with whether it is a chat
@@ -53,7 +54,19 @@ class TokenWriter:
         """One example, or one from each cut to the next. Those share a token, so that every label is predicted."""
         self._file.write(tokens.astype(np.int32, copy=False).tobytes())
         starts, lasts = [0, *cuts], [*cuts, len(tokens) - 1]
-        self._rows += [(self._written + at, last - at + 1, document) for at, last in zip(starts, lasts, strict=True)]
+        for at, last in zip(starts, lasts, strict=True):
+            self._rows.extend((self._written + at, last - at + 1, document))
+        self._written += len(tokens)
+
+    def add_many(self, tokens: np.ndarray, bounds: np.ndarray, first_document: int) -> None:
+        """An example from each bound to the next, each a document."""
+        self._file.write(tokens.astype(np.int32, copy=False).tobytes())
+        rows = (
+            self._written + bounds[:-1].astype(np.int64),
+            np.diff(bounds),
+            first_document + np.arange(len(bounds) - 1),
+        )
+        self._rows.frombytes(np.stack(rows, 1).tobytes())
         self._written += len(tokens)
 
     def part(self) -> Part:
