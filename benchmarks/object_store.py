@@ -115,8 +115,8 @@ def _answer(pipe: Any, temporary: str, work: Callable[..., Any], *arguments: Any
 
 
 def _job(config: dict[str, Any]) -> Any:
+    from raymill.api.indexing import index
     from raymill.api.loading import load_recipe
-    from raymill.api.training import index
 
     return index(load_recipe(config), config["data"]["cache"])[0]
 

@@ -25,8 +25,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.shapes import write_model, write_texts
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.engine import distributed, memory
 from raymill.engine.distributed import World
 from raymill.engine.execution import Execution

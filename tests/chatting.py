@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.config.loading import read_values
 
 

@@ -24,6 +24,16 @@ def sft(folder, configs):
     return SHORT, ["runs/sft/model/chat_template.jinja", "runs/adapter/export/model.safetensors"]
 
 
+def data(folder, configs):
+    (folder / "mix.yaml").write_text(configs[0])
+    tiny.pretrained(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    tiny.text_corpus(folder / "chats.jsonl")
+    (folder / "maths").mkdir()
+    tiny.write_lines(folder / "maths/sums.jsonl", [{"instruction": f"{n}+1", "output": str(n + 1)} for n in range(9)])
+    (folder / "support.csv").write_text("prompt,completion\nHelp,Gladly\nThanks,Welcome\n")
+    return SHORT, ["runs/more-maths/model"]
+
+
 def dpo(folder, configs):
     (folder / "pairs.yaml").write_text(configs[0])
     tiny.write_lines(folder / "pairs.jsonl", [{"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(9)])

@@ -67,8 +67,8 @@ def _step_config(setting: Setting) -> dict[str, Any]:
 
 def write_batches(config: dict[str, Any], setting: Setting) -> None:
     """The batches of a run, for a baseline to train on."""
+    from raymill.api.indexing import index
     from raymill.api.loading import load_recipe
-    from raymill.api.training import index
 
     job, _ = index(load_recipe(config | {"output": "unused"}), str(setting.scratch / "cache"))
     ids = [np.concatenate(job.plan.rows(step)) for step in range(job.steps)]

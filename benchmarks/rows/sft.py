@@ -49,8 +49,8 @@ def write_chats(setting: Setting) -> None:
 def ours(setting: Setting, name: str = "chats", work: int = CHATS) -> Iterator[Sample]:
     """All of `index`, with loading the tokenizer and hashing the files."""
     os.environ["RAYON_NUM_THREADS"] = "1"
+    from raymill.api.indexing import index
     from raymill.api.loading import load_recipe
-    from raymill.api.training import index
 
     data = {"path": str(setting.scratch / f"{name}.jsonl"), "val_fraction": 0}
     recipe = load_recipe({"recipe": "sft", "model": {"name": str(setting.scratch / "model")}, "data": data})

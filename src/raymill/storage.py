@@ -240,9 +240,11 @@ def open_input(location: str) -> pa.NativeFile:
 
 def read_ranges(location: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """The bytes at each (offset, size). A range past the end comes back short."""
-    with (_Remote if is_remote(location) else _open)(location) as file, blame(f"{location}: cannot be read", OSError):
-        if is_remote(location):
-            return list((in_threads if len(ranges) > 1 else map)(lambda span: file.read_at(*span[::-1]), ranges))
+    if is_remote(location):
+        remote = _Remote(location)
+        with blame(f"{location}: cannot be read", OSError):
+            return list((in_threads if len(ranges) > 1 else map)(lambda span: remote.read_at(*span[::-1]), ranges))
+    with _open(location) as file, blame(f"{location}: cannot be read", OSError):
         end = file.size()
         return [file.read_at(min(size, end - at), at) if at < end else b"" for at, size in ranges]
 

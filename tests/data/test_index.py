@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from raymill import InputError, storage
-from raymill.data import files, index
+from raymill.data import cache, files
 from raymill.data.index import Indexer, Part
 
 
@@ -65,7 +65,7 @@ def test_a_damaged_cache_is_built_again(data, tmp_path):
 
 
 def test_large_data_is_scanned_by_other_processes_in_order(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "PARALLEL_FROM_BYTES", 0)
+    monkeypatch.setattr(cache, "PARALLEL_FROM_BYTES", 0)
     found = files.find_files(str(data), (".txt",))
     tasks = [lambda _, file=file: Part({"size": [file.size], "process": [os.getpid()]}) for file in found]
     result = Indexer(str(tmp_path / "cache")).scan(found, (), lambda: tasks)

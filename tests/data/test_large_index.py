@@ -20,9 +20,9 @@ from support import assert_same_curve
 
 import raymill
 from raymill import InputError, storage
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
-from raymill.data import index as indexing
+from raymill.data import cache as indexing
 from raymill.data import parts, read_cache, spans
 from raymill.data.examples import Joined
 from raymill.data.loading import Loader, prefetch
@@ -55,7 +55,7 @@ def preferences(folder):
 @pytest.mark.parametrize("recipe", ["multipack", "distill", "lora", "seq2seq", "dpo"])
 def test_windows_hold_every_example_once_and_train(recipe, tmp_path, monkeypatch):
     values = preferences(tmp_path) if recipe == "dpo" else five.config(recipe, tmp_path)
-    keys = "data.val_fraction=0.2", "train.max_steps=4"
+    keys = "data.val_fraction=0.2", "train.max_steps=4", *["data.max_length=16"] * (recipe == "lora")
     held = job_of(values, tmp_path / "held", *keys).corpus
     monkeypatch.setattr(indexing, "HELD_EXAMPLES", 32)
     job = pickle.loads(pickle.dumps(job_of(values, tmp_path / "cache", *keys)))

@@ -13,6 +13,7 @@ from support import assert_same_curve, assert_survives_sigkill, rows
 
 import raymill
 from raymill import InputError
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
 from raymill.data import mixture
 from raymill.data.examples import Examples
@@ -134,8 +135,6 @@ def test_each_source_has_its_own_validation_loss(tmp_path, capsys):
 
 @pytest.mark.parametrize("recipe", five.RECIPES)
 def test_a_list_of_one_source_holds_what_its_path_does(recipe, tmp_path):
-    from raymill.api.training import index
-
     values = five.config(recipe, tmp_path)
     listed = values | {"data": values["data"] | {"path": [{"path": values["data"]["path"], "name": "only"}]}}
     alone, mixed = (index(load_recipe(each), str(tmp_path / "cache"))[0] for each in (values, listed))

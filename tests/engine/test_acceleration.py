@@ -23,8 +23,8 @@ from torch._functorch.compilers import nop
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import raymill
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.data.loading import Loader, ahead
 from raymill.engine import compiling, cuda_graphs, self_check
 from raymill.engine.distributed import World

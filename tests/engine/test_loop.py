@@ -15,8 +15,8 @@ from regression import values
 from support import assert_same_curve, assert_same_weights, command, rows, write_config
 
 import raymill
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.callbacks.mfu import flops_per_token
 from raymill.config import Train
 from raymill.data.plan import Plan

@@ -20,8 +20,8 @@ from user_callbacks import HeldBytes, SmallCard
 
 import raymill
 from raymill.api.checking import check
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.cli import main
 from raymill.engine import memory
 from raymill.engine.execution import Execution

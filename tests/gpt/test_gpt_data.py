@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raymill
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.data.files import list_files
 from raymill.data.plan import Plan
 from raymill.models.causal.spec import END_OF_TEXT as END

@@ -11,8 +11,8 @@ from support import assert_same_curve, assert_survives_sigkill, rows
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 import raymill
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.config.loading import read_values
 from raymill.demos import gpt as demo
 from raymill.engine.recipe import Batch

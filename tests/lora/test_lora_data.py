@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raymill
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.demos import lora as demo
 from raymill.models.causal.spec import END_OF_TEXT as END
 from raymill.sources import songs

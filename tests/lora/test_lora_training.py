@@ -14,8 +14,8 @@ import yaml
 from support import assert_survives_sigkill, rows
 
 import raymill
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.config.loading import read_values
 from raymill.config.reference import starter
 from raymill.demos import lora as demo

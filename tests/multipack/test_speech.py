@@ -16,8 +16,8 @@ import transformers
 from support import assert_survives_sigkill, rows
 
 import raymill
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.demos.multipack import VOCAB
 from raymill.sources.tokens import token_ids
 
@@ -236,7 +236,7 @@ def test_eval_reads_the_runs_index_unless_that_is_damaged(tmp_path, monkeypatch)
     summary = raymill.train(tiny.config(tiny.speech_corpus(tmp_path / "data"), tmp_path / "run", "train.max_steps=1"))
     before = sorted((tmp_path / "run").rglob("*"))
     with monkeypatch.context() as patch:
-        patch.delattr("raymill.data.index.Indexer._build")
+        patch.delattr("raymill.data.cache.Cache._build")
         assert raymill.evaluate(tmp_path / "run")["val_loss"] == pytest.approx(summary["val_loss"])
     raymill.evaluate(tmp_path / "run", data=tiny.speech_corpus(tmp_path / "other"))
     assert sorted((tmp_path / "run").rglob("*")) == before

@@ -9,8 +9,8 @@ import tiny
 import transformers
 
 import raymill
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.sources.encoding import Encoder
 from raymill.sources.tokens import token_ids
 

@@ -12,8 +12,8 @@ from seq2seq.made import config, record, write
 
 import raymill
 from raymill import InputError
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.demos import seq2seq as demo
 from raymill.formats import tfrecord
 from raymill.prepare.seq2seq import prepare_seq2seq

@@ -14,8 +14,8 @@ from support import assert_same_curve, assert_survives_sigkill, command, rows, w
 import raymill
 from raymill import InputError
 from raymill.api.checking import check
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
-from raymill.api.training import index
 from raymill.formats import tfexample
 
 

@@ -18,9 +18,9 @@ import numpy as np
 import torch
 
 from raymill import storage
+from raymill.api.indexing import describe, describe_sources, job_of, mapper_for
 from raymill.api.loading import load_recipe, with_start
 from raymill.api.sweep_requests import read_sweep
-from raymill.api.training import describe, describe_sources, job_of, mapper_for
 from raymill.callbacks import defaults, trackers
 from raymill.config.loading import ConfigSource, read_values
 from raymill.data.index import Indexer

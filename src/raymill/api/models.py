@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from raymill import folders, storage
+from raymill.api.indexing import corpus_of
 from raymill.api.loading import first_model, open_model
-from raymill.api.training import corpus_of
 from raymill.data import splits
 from raymill.data.examples import Examples
 from raymill.data.index import Indexer, version_of

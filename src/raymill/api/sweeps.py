@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 from raymill import storage
+from raymill.api.indexing import describe, index_for_trials, mapper_for
 from raymill.api.signals import stop_requests
 from raymill.api.sweep_requests import Request, check_same_sweep, first_that_works, read_sweep
-from raymill.api.training import describe, index_for_trials, mapper_for, recording_failure
+from raymill.api.training import recording_failure
 from raymill.callbacks import defaults, trackers
 from raymill.callbacks.tune import AtRungs, missing_metric
 from raymill.config.loading import ConfigSource, to_yaml

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from raymill import process, storage
+from raymill.api.indexing import index_for_trials
 from raymill.api.sweep_requests import Template
-from raymill.api.training import index_for_trials, prepare_run
+from raymill.api.training import prepare_run
 from raymill.callbacks import defaults, trackers
 from raymill.callbacks.tune import AtEvaluations, AtRungs
 from raymill.cluster import resources, training

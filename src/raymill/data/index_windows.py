@@ -14,7 +14,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from raymill import storage
-from raymill.data import index as indexing
+from raymill.data import cache
 from raymill.data.examples import SPLIT_SEED, Arrays, Examples, Joined, held_out, held_out_groups
 from raymill.data.index import Index, Indexer, Part
 from raymill.errors import blame
@@ -36,7 +36,7 @@ class Indexed:
 
     def split(self, indexer: Indexer, fraction: float) -> tuple[Examples, Examples | None]:
         """Training and validation examples."""
-        if len(self.index) > indexing.HELD_EXAMPLES and indexer.version > 3:
+        if len(self.index) > cache.HELD_EXAMPLES and indexer.version > 3:
             return _windows(indexer, self, fraction)
         index = replace(self.index, held=self.index.columns)
         examples = self.examples(index)
@@ -155,7 +155,7 @@ def _with_first(change: Callable[[Examples, int], Examples], first: int, example
 
 
 def _windows(indexer: Indexer, indexed: Indexed, fraction: float) -> tuple[Examples, Examples | None]:
-    index, most = indexed.index, indexing.HELD_EXAMPLES
+    index, most = indexed.index, cache.HELD_EXAMPLES
 
     def tasks() -> list[Any]:
         usual = indexed.examples(index.some(np.linspace(0, len(index) - 1, 32).astype(int))).lengths.mean()

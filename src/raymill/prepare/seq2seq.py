@@ -12,9 +12,10 @@ import numpy as np
 from raymill import storage
 from raymill.config.seq2seq import MAX_FRAMES
 from raymill.data import files as data_files
+from raymill.data.cache import PARALLEL_FROM_BYTES
 from raymill.data.files import DataFile
 from raymill.data.fingerprints import digest, fingerprint
-from raymill.data.index import PARALLEL_FROM_BYTES, map_in_processes
+from raymill.data.index import map_in_processes
 from raymill.errors import BadRecords, InputError, blame, needs_extra, notify
 from raymill.formats import tfexample, tfrecord
 from raymill.formats.tfrecord import locate_records

@@ -94,7 +94,7 @@ class Stream:
             more = taken < sizes
             slots, starts, sizes = slots[more], (starts + taken)[more], (sizes - taken)[more]
 
-    def read(self, starts: np.ndarray, sizes: np.ndarray, block: int) -> list[np.ndarray]:
+    def read(self, starts: np.ndarray, sizes: np.ndarray, block: int = _FEWEST_FETCHED) -> list[np.ndarray]:
         """From a store, whole blocks of this many tokens are fetched."""
         contents = [b""] * len(starts)
         for slots, spans in self._spans(starts, sizes, block):
