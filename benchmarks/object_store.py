@@ -26,21 +26,29 @@ import pyarrow.parquet as pq
 from benchmarks import slow_store
 
 SHARDS, STEPS, WARM_UP, BATCH = 20, 210, 10, 64
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA |= {"num_key_value_heads": 4, "head_dim": 16}
 SMALL = {"hidden": 64, "heads": 4, "feed_forward": 128, "layers": 2}
 
 
 def write_jsonl(folder: Path, each: int) -> dict[str, Any]:
+    """With a small tokenizer, so that a step is short."""
+    import tokenizers
+    import transformers
+
     random, words = np.random.default_rng(0), " ".join(topics.values()).split()
+    backend, name = tokenizers.ByteLevelBPETokenizer(), str(folder.with_name("model"))
+    backend.train_from_iterator([" ".join(words)], 4096, show_progress=False, special_tokens=["<eos>"])
+    backend = tokenizers.Tokenizer.from_str(backend.to_str())
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>").save_pretrained(name)
+    transformers.LlamaConfig(vocab_size=4096, **LLAMA).save_pretrained(name)
     for shard in range(SHARDS):
         spans = zip(
             random.integers(len(words), size=each), random.lognormal(3.2, 0.6, each).astype(int) + 2, strict=True
         )
         lines = (json.dumps({"text": " ".join(words[start : start + size])}) for start, size in spans)
         (folder / f"{shard:02d}.jsonl").write_text("\n".join(lines))
-    model = {"name": TOKENIZER, "from_scratch": True, "overrides": LLAMA}
+    model = {"name": name, "from_scratch": True}
     return {"recipe": "multipack", "data": {"max_length": 256}, "model": model, "train": {"batch_size": 2}}
 
 
@@ -81,7 +89,7 @@ def write_tfrecord(folder: Path, each: int) -> dict[str, Any]:
     random = np.random.default_rng(0)
     for shard in range(SHARDS):
         frames = (random.random((127, 264), np.float32).tobytes() for _ in range(each))
-        records = ({"inputs_embeds": values, "labels": random.integers(2, 90, 20)} for values in frames)
+        records = ({"inputs_embeds": values, "labels": np.append(random.integers(2, 90, 20), 0)} for values in frames)
         with open(folder / f"{shard:02d}.tfrecord", "wb") as file:
             tfrecord.write_records(file, map(tfexample.encode, records))
     data, model = {"vocab_size": 100, "features": "log_cqt"}, SMALL | {"head_size": 16}

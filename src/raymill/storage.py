@@ -124,6 +124,11 @@ def forget_listings() -> None:
         held[0] = Listings()
 
 
+def end_listing() -> None:
+    """Ends `listing_once` early, once a run has started."""
+    (_listings.get() or []).clear()
+
+
 def _known(location: str) -> Listings | None:
     return held[0] if (held := _listings.get()) and is_remote(location) else None
 
@@ -238,15 +243,23 @@ def open_input(location: str) -> pa.NativeFile:
     return pa.PythonFile(_Remote(location), "r") if is_remote(location) else _open(location)
 
 
+def _read_large(file: IO[bytes], offset: int, size: int) -> bytes:
+    file.seek(offset)
+    return file.read(max(0, min(size, os.fstat(file.fileno()).st_size - offset)))
+
+
 def read_ranges(location: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """The bytes at each (offset, size). A range past the end comes back short."""
     if is_remote(location):
         remote = _Remote(location)
         with blame(f"{location}: cannot be read", OSError):
             return list((in_threads if len(ranges) > 1 else map)(lambda span: remote.read_at(*span[::-1]), ranges))
-    with _open(location) as file, blame(f"{location}: cannot be read", OSError):
-        end = file.size()
-        return [file.read_at(min(size, end - at), at) if at < end else b"" for at, size in ranges]
+    with blame(f"{location}: cannot be read", OSError), open(location, "rb") as file:
+        number = file.fileno()
+        # `pread` is several times as quick, but allocates all that it is asked for, and gives 2 GiB at most.
+        return [
+            os.pread(number, size, at) if size <= _COPY_BYTES else _read_large(file, at, size) for at, size in ranges
+        ]
 
 
 # Opening a remote file takes a request, which threads that come together should not each make.

@@ -178,7 +178,10 @@ def _train(
         display, mapper = stack.enter_context(closing(ProgressBar())), mapper_for(config, stack)
         owner = stack.enter_context(lock.own(folder.location))
         datasets.store(config, display.say)
+        stack.enter_context(storage.listing_once())  # a worker in this process goes on with it
         job = prepare_run(recipe, owner, display.say, mapper, rewind)
+        if on_ray:
+            storage.end_listing()
         if not isinstance(job, Job):
             return _finished_result(folder, run_config) if run_config else job
         with recording_failure(folder), trackers.Trackers(job.config, display.say) as tracking:

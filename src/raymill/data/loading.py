@@ -14,7 +14,7 @@ import numpy as np
 
 from raymill.data import read_cache, spans
 from raymill.data.examples import Arrays, Examples
-from raymill.data.plan import Steps, deal
+from raymill.data.plan import Steps, deal, runs_of
 from raymill.errors import InputError
 
 _PREFETCHED_CHUNKS = 2
@@ -121,7 +121,7 @@ class Loader:
         mine = deal(tokens, self.workers)[self.rank]
         count = -(-len(rows) // (self.workers * self.micro_batch_size))
         parts = [part for part in np.array_split(mine, count) if len(part)]
-        places = [np.concatenate([np.arange(starts[row], starts[row + 1]) for row in part]) for part in parts]
+        places = [runs_of(starts[part], starts[part + 1]) for part in parts]
         passes = [ids[members[np.argsort(-lengths[members], kind="stable")]] for members in places]
         filler = ids[[lengths.argmin()]]
         return passes + [filler] * (count - len(passes)), len(passes), len(ids), int(tokens.sum())

@@ -33,6 +33,12 @@ class Window:
         return [self.ids[first:end] for first, end in pairwise(self.starts[start : stop + 1].tolist())]
 
 
+def runs_of(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """The numbers from each start up to its stop."""
+    ends = np.cumsum(stops - starts)
+    return np.repeat(stops - ends, stops - starts) + np.arange(ends[-1])
+
+
 def _runs(lengths: np.ndarray, groups: np.ndarray, capacity: int) -> np.ndarray | None:
     """Where each run of one group begins, and then the count of all. No run of several is larger than a pack."""
     begins, room = np.append(True, groups[1:] != groups[:-1]), 0
@@ -154,9 +160,8 @@ class Plan(SourcePlan):
         ids = ids[np.argsort(row_of, kind="stable")]
         if self._runs is None:
             return Window(ids, starts, tokens)
-        counts = np.diff(self._runs)[ids]
-        firsts = np.append(0, np.cumsum(counts))
-        return Window(np.repeat(self._runs[ids] - firsts[:-1], counts) + np.arange(firsts[-1]), firsts[starts], tokens)
+        firsts = np.append(0, np.cumsum(self._runs[ids + 1] - self._runs[ids]))
+        return Window(runs_of(self._runs[ids], self._runs[ids + 1]), firsts[starts], tokens)
 
 
 def plan_of(examples: Examples, batch_size: int, seed: int, max_steps_per_epoch: int | None = None) -> Plan:

@@ -1,5 +1,6 @@
 """Byte ranges of remote files on this node's disk. All its workers and trials share them, and each is fetched once."""
 
+import mmap
 import os
 import tempfile
 import threading
@@ -55,28 +56,39 @@ def trim(size: int) -> None:
             Path(path).unlink(missing_ok=True)
 
 
-def _fetch(file: Path, wanted: Range) -> None:
+def _fetch(file: str, wanted: Range) -> None:
     global _added
     with FileLock(lock := f"{file}.lock"):
-        if not file.exists():
+        if not os.path.exists(file):
             content = storage.read_exactly(*wanted)
             with _trimming:
                 if (_added := _added + len(content)) > _ADDED * limit():
                     _added = 0
                     trim(int(_KEPT * limit()))
             with suppress(OSError):  # on a full disk, reads go to the store
-                storage.write_bytes(str(file), content)
+                storage.write_bytes(file, content)
         Path(lock).unlink(missing_ok=True)
 
 
-def fetch(version: str, ranges: Sequence[Range]) -> list[Path]:
+def fetch(version: str, ranges: Sequence[Range]) -> list[str]:
     """The file of each range. `version` stands for the content of the remote files."""
     global used
-    used, files, missing = True, [folder() / digest((version, *wanted)) for wanted in ranges], []
+    used, place, missing = True, folder(), []
+    files = [f"{place}/{digest((version, *wanted))}" for wanted in ranges]
     for file, wanted in zip(files, ranges, strict=True):
         try:
             os.utime(file)
         except FileNotFoundError:
             missing.append((file, wanted))
-    list(storage.in_threads(lambda each: _fetch(*each), missing))
+    if missing:
+        list(storage.in_threads(lambda each: _fetch(*each), missing))
     return files
+
+
+def read(file: str, extent: Range, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+    """Each (offset, size) of the remote file, from what `fetch` gave for an extent that holds them."""
+    try:
+        with open(file, "rb", 0) as copy, mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return [content[offset - extent[1] : offset - extent[1] + size] for offset, size in ranges]
+    except (OSError, ValueError):  # another process may just have made room
+        return storage.read_ranges(extent[0], ranges)

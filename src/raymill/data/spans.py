@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
@@ -108,10 +107,7 @@ class Spans:
                 some = groups[at : at + _EXTENTS_AT_ONCE]
                 wanted = self._ranges(kept[0][[owner[slots[0]] for slots in some]])
                 for slots, copy, extent in zip(some, read_cache.fetch(self.version, wanted), wanted, strict=True):
-                    found = None
-                    with suppress(InputError):  # another process may just have made room
-                        found = storage.read_ranges(str(copy), ranges(slots, extent[1]))
-                    yield slots, found or storage.read_ranges(extent[0], ranges(slots))
+                    yield slots, read_cache.read(copy, extent, ranges(slots))
         elif self._is_remote(file):
             extents, owner = _extents(file, offset, size, size.mean() / 8)
             fetched = storage.in_threads(lambda extent: storage.read_exactly(*extent), self._ranges(extents))

@@ -5,6 +5,7 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
+from raymill import storage
 from raymill.data.loading import Loader, Step, ahead
 from raymill.engine import hardware, memory
 from raymill.engine.job import Host, Job
@@ -23,6 +24,7 @@ def train(job: Job, host: Host) -> dict[str, Any] | None:
         closing(Run(job, host)) as run,
         closing(_batches(run)) as batches,
     ):
+        storage.end_listing()
         run.call("on_start")
         while run.step < run.steps:
             began = time.perf_counter()
