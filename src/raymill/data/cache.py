@@ -76,9 +76,7 @@ class Cache:
         for content, file in zip(each, files, strict=True):
             hashes.append(content)
             self._hashes[file.location] = content
-            # Small local files are quick to read again.
-            worth_keeping = file.size >= fingerprints.LARGE_BYTES or storage.is_remote(file.location)
-            if worth_keeping and (stamp := fingerprints.stamp(file)) in fingerprints.known and stamp not in saved:
+            if (stamp := fingerprints.stamp(file)) in fingerprints.known and stamp not in saved:
                 self._unsaved[stamp] = content
             if time.monotonic() > due:
                 self._save_hashes()

@@ -21,7 +21,7 @@ PIECE_BYTES = 1 << 30
 _READ_BYTES = 8 << 20
 _SAMPLES, _SAMPLE_BYTES = 16, 64 << 10
 # A small file could be rewritten within one tick of the store's clock, so its hash is kept only once it has settled.
-LARGE_BYTES, _SETTLED_NS = 1 << 20, 3 * 10**9
+_LARGE_BYTES, _SETTLED_NS = 1 << 20, 3 * 10**9
 
 # The hashes of files, by their stamps.
 known: dict[str, str] = {}
@@ -69,7 +69,7 @@ def each_hash(files: Sequence[DataFile], mapper: Mapper | None = None) -> Iterat
     for file in files:
         if file not in found:
             found[file] = "".join(islice(pieces, len(starts[file])))
-            if file.size >= LARGE_BYTES or _changed_ns(file) < began - _SETTLED_NS:
+            if file.size >= _LARGE_BYTES or _changed_ns(file) < began - _SETTLED_NS:
                 known[stamps[file]] = found[file]
         yield found[file]
     next(pieces, None)  # lets the mapper end

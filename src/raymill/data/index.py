@@ -72,7 +72,7 @@ class Indexer:
         """The files of these kinds at the location that config key `key` names. There is at least one."""
         if data_files.on_hub(location):  # other nodes may not see this machine's download
             self._cache.mapper = map_in_processes
-        with blame(key, PermissionError), storage.listing_once(location):
+        with blame(key, PermissionError), storage.listing_once(data_files.downloaded(location)):
             listed = data_files.list_files(location, whole_runs_hidden=self.version == 1)
             listed = [file for file in listed if not file.location.startswith(storage.join(self.cache, ""))]
             if not (files := data_files.with_suffix(listed, suffixes)):

@@ -81,7 +81,7 @@ class Loader:
     last_step: int = 0  # up to which it may read ahead
     _ahead: _ReadAhead = field(default_factory=_ReadAhead, init=False)
 
-    def load(self, steps: range) -> Chunk:
+    def load(self, steps: range, again: bool = True) -> Chunk:
         spans.nodes.set(self.nodes)
         try:
             found = list(self._load(steps))
@@ -89,13 +89,14 @@ class Loader:
                 self._ahead.after(self, steps, found[0].examples)
             return list(found)
         except InputError as error:
-            if read_cache.used:  # what was fetched of a changed file must be gone once that is put right
+            if read_cache.used and again:  # it may hold what was fetched of a changed file, which is now put right
                 read_cache.trim(0)
+                return self.load(steps, again=False)
             if len(steps) == 1:
                 return [error]
         loaded: Chunk = []
         for step in steps:
-            loaded += self.load(range(step, step + 1))
+            loaded += self.load(range(step, step + 1), again=False)
             if isinstance(loaded[-1], InputError):
                 break
         return loaded

@@ -62,7 +62,7 @@ def _tokenize(group: list[text_files.Piece], settings: StreamSettings, target: s
                     ids = words.encode("".join(_framed(text, settings) for text in chosen), chosen[0].opens)
                     file.write(ids.astype(settings.dtype).tobytes())
                     counts[held_out] += len(ids)
-    return Part({"train": [counts[0]], "val": [counts[1]], "empty": [empty]}, problems)
+    return Part({}, problems, {"train": counts[0], "val": counts[1], "empty": empty})
 
 
 @dataclass(frozen=True)
@@ -120,10 +120,11 @@ def index_streams(indexer: Indexer, files: Sequence[DataFile], settings: StreamS
         ]
 
     index = indexer.scan(files, settings, tasks)
-    if empty := int(index["empty"].sum()) + sum(not file.size for file in files):
+    counts = {name: np.array([notes[name] for notes in index.notes], np.int64) for name in (*_SPLITS, "empty")}
+    if empty := int(counts["empty"].sum()) + sum(not file.size for file in files):
         indexer.notices.append(f"{empty:,} empty document{'s have' if empty > 1 else ' has'} nothing to learn from")
     return [
-        Stream([f"{part}.{split}" for part in index.written], index[split], settings.dtype, index.key)
+        Stream([f"{part}.{split}" for part in index.written], counts[split], settings.dtype, index.key)
         for split in _SPLITS
     ]
 
