@@ -34,6 +34,13 @@ def data(folder, configs):
     return SHORT, ["runs/more-maths/model"]
 
 
+def from_axolotl_or_trl(folder, configs):
+    (folder / "lora.yaml").write_text(configs[0])
+    tiny.pretrained(folder / "Qwen/Qwen3-0.6B")
+    tiny.text_corpus(folder / "chats.jsonl")
+    return SHORT, ["runs/lora/export/model.safetensors"]
+
+
 def dpo(folder, configs):
     (folder / "pairs.yaml").write_text(configs[0])
     tiny.write_lines(folder / "pairs.jsonl", [{"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(9)])
@@ -122,6 +129,5 @@ def before_each_command(folder):
 
 def sweeps(folder, configs):
     (folder / "text.txt").write_text(topics["compound"][:3000], encoding="utf-8")
-    run = "recipe: gpt\noutput: runs/sweep\ndata: {path: text.txt}\ntrain: {max_steps: 1}\ngenerate: {length: 1}\n"
-    (folder / "sweep.yaml").write_text(run + configs[0])
+    (folder / "sweep.yaml").write_text(configs[0] + "train: {max_steps: 1}\ngenerate: {length: 1}\n")
     return [], ["runs/sweep/trials/0032/model", "runs/sweep/best/model"]

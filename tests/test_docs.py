@@ -16,13 +16,18 @@ import manual_inputs
 import numpy as np
 import pytest
 import tiny
+import torch
+import transformers
 from clusters import private_home
-from support import RAYMILL, assert_same_curve
+from support import RAYMILL, assert_same_curve, rows
 
+import raymill
+from raymill import recipes
+from raymill.api.indexing import index
 from raymill.api.loading import load_recipe
 from raymill.cli import main
 from raymill.cluster.session import connect
-from raymill.config.loading import read_values
+from raymill.config.loading import known_keys, read_values
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,8 +48,9 @@ def run(script, folder):
 def test_configs_validate_and_links_lead_somewhere(page, tmp_path):
     for block in blocks(page, "yaml"):
         (file := tmp_path / "c.yaml").write_text(block)
-        if ":" not in read_values(file).get("recipe", ":"):
-            assert load_recipe(file, ["data.path=given"] * (page.stem == "ray")).config.output
+        if ":" not in (values := read_values(file)).get("recipe", ":"):
+            values.pop("sweep", None)
+            assert load_recipe(values, ["data.path=given"] * (page.stem == "ray")).config.output
     for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
         assert (page.parent / target).exists(), target
 
@@ -59,7 +65,7 @@ def commands(page):
     [
         pytest.param(page, marks=[pytest.mark.slow] * (page.stem in ("sweeps", "resuming")))
         for page in PAGES
-        if commands(page) and page.stem not in ("README", "own-recipe")
+        if commands(page) and page.stem not in ("README", "own-recipe", "own-loss")
     ],
     ids=lambda p: p.stem,
 )
@@ -67,7 +73,7 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch, capsys):
     """As they are written, on small stand-ins for the files and models that they name, and cut to a few steps."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "ray_jobs", "ray_jobs")
-    more, results = getattr(manual_inputs, page.stem)(tmp_path, blocks(page, "yaml"))
+    more, results = getattr(manual_inputs, page.stem.replace("-", "_"))(tmp_path, blocks(page, "yaml"))
     with connect() if page.stem == "sweeps" else nullcontext():
         for words in commands(page):
             keys = (
@@ -78,6 +84,37 @@ def test_a_pages_commands_run(page, tmp_path, monkeypatch, capsys):
                 main([*words, *(keys if words[0] in ("train", "demo") else ())])
             assert not ended.value.code and "finished already" not in capsys.readouterr().err, words
     assert [name for name in results if not (tmp_path / name).exists()] == []
+
+
+def test_the_table_for_other_trainers_names_real_keys():
+    table = (ROOT / "docs/from-axolotl-or-trl.md").read_text().partition("|---|---|---|")[2]
+    ours = {key for row in table.splitlines() for key in re.findall(r"`(\w+\.[\w.]+)", "".join(row.split("|")[3:]))}
+    assert len(ours) > 25 and not ours - set(known_keys(recipes.find("dpo").schema))
+
+
+def test_a_loss_of_one_s_own_trains_as_in_plain_torch(tmp_path, monkeypatch):
+    page = ROOT / "docs/own-loss.md"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("focal.py").write_text(*blocks(page, "python"))
+    manual_inputs.sft(tmp_path, blocks(ROOT / "docs/sft.md", "yaml"))
+    ((_, config, *keys),) = commands(page)
+    keys += ["train.max_steps=1", "train.batch_size=64"]
+    summary, (job, _) = raymill.train(config, keys), index(load_recipe(config, keys), "cache")
+    model = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    losses = []
+    for example in map(torch.tensor, job.corpus.train.read(np.concatenate(job.plan.rows(0)), 0)):
+        logits = model(torch.maximum(example, ~example)[None, :-1]).logits[0]
+        losses.append(
+            torch.nn.functional.cross_entropy(
+                logits[example[1:] >= 0], example[1:][example[1:] >= 0].long(), reduction="none"
+            )
+        )
+    (loss := ((1 - (-torch.cat(losses)).exp()) ** 2 * torch.cat(losses)).mean()).backward()
+    norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
+    (row,) = rows("runs/focal")
+    assert (row["train_loss"], row["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+    assert summary["val_accuracy"] >= 0
 
 
 @pytest.mark.slow

@@ -182,6 +182,25 @@ def cross_entropy(
         return _CrossEntropy.apply(logits.hidden, targets, weights, options, *logits.head)
 
 
+@torch.no_grad()
+def token_losses(logits: Logits, batch: Batch) -> Tensor:
+    """The cross-entropy of each label, and 0 for fillers."""
+    losses = cross_entropy(logits, batch["targets"])[1]
+    return losses * batch["real"] if batch.static_shapes else losses
+
+
+def loss_of_tokens(logits: Logits, batch: Batch, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """The sum of what `function` makes of `token_losses`, with its gradient. The logits are computed twice for it."""
+    losses = token_losses(logits, batch)
+    if not torch.is_grad_enabled():
+        return function(losses).sum()
+    # The hooks by which memory is measured keep no tensor.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        (slopes,) = torch.autograd.grad(loss := function(losses.requires_grad_()).sum(), losses)
+    weighted = cross_entropy(logits, batch["targets"], slopes * batch["real"] if batch.static_shapes else slopes)[0]
+    return loss.detach().float() + (weighted - weighted.detach())
+
+
 def next_token(logits: Logits, batch: Batch) -> Sums:
     loss, _, right = cross_entropy(logits, batch["targets"], batch.real)
     return {"loss": loss, "count": batch.labels, "right": right}

@@ -260,7 +260,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
             {"wer": ("word_errors", "words"), "cer": ("character_errors", "characters")} if sums.get("words") else {}
         )
         return {
-            "accuracy": sums["right"] / sums["count"],
+            **({"accuracy": sums["right"] / sums["count"]} if "right" in sums else {}),
             **per_byte,
             **{n: sums[a] / sums[b] for n, (a, b) in edits.items()},
         }

@@ -16,6 +16,7 @@ from raymill.demos import dpo as demo
 from raymill.engine.recipe import Batch, Goal
 from raymill.models.causal.model import CausalLM
 from raymill.objectives import preference
+from raymill.objectives.next_token import token_losses
 from raymill.recipes import sft
 from raymill.recipes.causal import CausalRecipe
 
@@ -76,7 +77,7 @@ class Dpo(CausalRecipe[Config]):
     @override
     def reference(self, model: CausalLM, arrays: Arrays, device: torch.device) -> Tensor:
         batch = Batch(prefixes.merged(arrays) if model.shares_prefixes(False) else arrays, device)
-        return preference.log_probs(model.predict(batch)[0], batch).view(-1, 2)
+        return preference.log_probs(token_losses(model.predict(batch)[0], batch), batch).view(-1, 2)
 
     @override
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
