@@ -90,13 +90,13 @@ def steady(config: dict[str, Any], steps: int, unit: str, setting: Setting, chec
     return Sample(last["seconds"] - first["seconds"], last[unit] - first[unit], check or rows[0]["train_loss"])
 
 
-def matmul_limit(multiplications: float, work: float, setting: Setting) -> Iterator[Sample]:
+def matmul_limit(multiplications: float, work: float, setting: Setting, dtype: Any = None) -> Iterator[Sample]:
     """The time of that many multiply-adds at the best rate of one large matrix product on this machine."""
     import torch
 
     from raymill.ops.cpu import matmul
 
-    size, dtype = (8192, torch.bfloat16) if setting.device == "cuda" else (2048, torch.float32)
+    size, dtype = (8192, torch.bfloat16) if setting.device == "cuda" else (2048, dtype or torch.float32)
     matrix = torch.randn(size, size, dtype=dtype, device=setting.device)
     while True:
         seconds = min(timed(lambda: matmul(matrix, matrix), setting.device)[0] for _ in range(4))
