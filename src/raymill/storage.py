@@ -251,9 +251,15 @@ def _read_large(file: IO[bytes], offset: int, size: int) -> bytes:
 def read_ranges(location: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     """The bytes at each (offset, size). A range past the end comes back short."""
     if is_remote(location):
-        remote = _Remote(location)
+        remote, runs, owners = _Remote(location), list[list[int]](), []
+        for at, size in ranges:  # those that follow one another are one request
+            if not (runs and 0 <= at - runs[-1][1] <= _SMALL_BYTES and at + size - runs[-1][0] <= _COPY_BYTES):
+                runs.append([at, at])
+            runs[-1][1] = at + size
+            owners.append((len(runs) - 1, at - runs[-1][0], size))
         with blame(f"{location}: cannot be read", OSError):
-            return list((in_threads if len(ranges) > 1 else map)(lambda span: remote.read_at(*span[::-1]), ranges))
+            found = list((in_threads if runs[1:] else map)(lambda run: remote.read_at(run[1] - run[0], run[0]), runs))
+        return [found[run][start : start + size] for run, start, size in owners]
     with blame(f"{location}: cannot be read", OSError), open(location, "rb") as file:
         number = file.fileno()
         # `pread` is several times as quick, but allocates all that it is asked for, and gives 2 GiB at most.

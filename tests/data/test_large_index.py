@@ -173,7 +173,9 @@ def test_a_run_on_a_store_starts_in_few_requests_and_has_the_local_curve(recipe,
     monkeypatch.setattr("raymill.data.fingerprints._SETTLED_NS", 0)
     (uri, requests), values, counts = bucket, five.config(recipe, tmp_path, "train.max_steps=4"), []
     remote = on_store(values, uri)
+    requests.clear()
     job_of(remote, remote["data"]["cache"])
+    assert len(requests) < 200  # and not one for each example
     read_cache.trim(0)
 
     class Count(raymill.Callback):
