@@ -24,6 +24,14 @@ Overrides = Annotated[list[str] | None, Argument(metavar="[key=value]...", help=
 _OVERRIDE = re.compile(r"(seed|(data|model|train|scale|generate|export)\.[\w.]+)=")
 _TEXT, _SCALE = "Normalisation (by default the teacher's own, or Vosk's if it has only a vocab.txt)", "Scale"
 
+Workers = Annotated[int, Option(help="Actors, each with a GPU or a share of the CPUs.", rich_help_panel=_SCALE)]
+Engine = Annotated[
+    Literal["auto", "local", "ray"],
+    Option(help="auto is ray on a cluster or with several workers.", rich_help_panel=_SCALE),
+]
+Device = Annotated[Literal["auto", "cpu", "cuda"], Option(rich_help_panel=_SCALE)]
+SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out bad files, and list them.")]
+
 
 def _with_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:
     return [text for text in arguments if not _OVERRIDE.match(text)], list(filter(_OVERRIDE.match, arguments))
@@ -145,6 +153,35 @@ def report(
 
 
 @_prepare.command()
+def multipack(
+    audio: Annotated[str, Option(help="A folder, glob or URI of recordings.")],
+    transcripts: Annotated[
+        list[str],
+        Option(help="A table of file names and their text. Repeat it for splits, such as train.tsv and dev.tsv."),
+    ],
+    output: Annotated[str, Option(help="A new folder or URI. The same command completes or updates it.")],
+    codec: Annotated[
+        str, Option(help="A hub name or a folder: NeuCodec, Xcodec2, Mimi, DAC or EnCodec.")
+    ] = "neuphonic/neucodec",
+    codebooks: Annotated[int | None, Option(help="How many to store; by default the first 8.")] = None,
+    locale: Annotated[str, Option(help="The corpus's name in data.locales.")] = "und",
+    shard_size: Annotated[int, Option(help="Recordings in a zip file, on average.")] = 128,
+    skip_bad: SkipBad = False,
+    workers: Workers = 1,
+    engine: Engine = "auto",
+    device: Device = "auto",
+) -> None:
+    """Turn recordings and their transcripts into a corpus of speech codes."""
+    options = dict(locals())
+    from raymill.prepare.multipack.command import prepare_multipack
+
+    made = prepare_multipack(**options)
+    counts = ", ".join(f"{count:,} {split}" for split, count in made["splits"].items())
+    left_out = f"; {len(made['left_out']):,} bad files are left out" * bool(made["left_out"])
+    print(f"{output}: {counts} recordings, as codes of {codec}{left_out}")
+
+
+@_prepare.command()
 def distill(
     teacher: Annotated[
         str, Option(help="An ONNX file, a folder with vocab.txt and bert.int8.onnx, or a transformers model.")
@@ -175,12 +212,9 @@ def distill(
             rich_help_panel=_SCALE,
         ),
     ] = 16,
-    workers: Annotated[int, Option(help="Actors, each with a GPU or a share of the CPUs.", rich_help_panel=_SCALE)] = 1,
-    engine: Annotated[
-        Literal["auto", "local", "ray"],
-        Option(help="auto is ray on a cluster or with several workers.", rich_help_panel=_SCALE),
-    ] = "auto",
-    device: Annotated[Literal["auto", "cpu", "cuda"], Option(rich_help_panel=_SCALE)] = "auto",
+    workers: Workers = 1,
+    engine: Engine = "auto",
+    device: Device = "auto",
 ) -> None:
     """Run a BERT teacher over a corpus, and store its vectors."""
     options = dict(locals())

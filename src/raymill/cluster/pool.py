@@ -1,5 +1,6 @@
 """Work spread over the cluster: in tasks, or if it needs a loaded model, in a Ray Data actor pool."""
 
+import json
 import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -17,8 +18,8 @@ from raymill.errors import InputError, RaymillError
 
 _MOST_TASKS = 16384  # submitted at a time
 
-# Does one table's work, and returns the number of its rows.
-type Worker = Callable[[pa.Table], int]
+# Does one table's work, and returns a small value that JSON can hold, such as the number of its rows.
+type Worker = Callable[[pa.Table], Any]
 
 
 def map_in_tasks(calls: Sequence[Callable[[], Any]]) -> Iterable[Any]:
@@ -53,14 +54,14 @@ class _Actor:
         table = ray.get(self._tables[batch["number"][0].as_py()])
         try:
             self._worker = self._worker or self._make()
-            return pa.table({"done": [self._worker(table)], "problem": [""], "bad_input": [False]})
+            return pa.table({"done": [json.dumps(self._worker(table))], "problem": [""], "bad_input": [False]})
         except (InputError, OSError) as error:
-            return pa.table({"done": [0], "problem": [str(error)], "bad_input": [isinstance(error, InputError)]})
+            return pa.table({"done": [""], "problem": [str(error)], "bad_input": [isinstance(error, InputError)]})
 
 
 def map_in_actors(
     make: Callable[[], Worker], tables: Sequence[pa.Table], workers: int, placement: Placement
-) -> Generator[int]:
+) -> Generator[Any]:
     """Gives each table to one of `workers` that `make` builds, and yields their results as they come.
 
     A table whose actor is lost goes to another, so doing it twice must be harmless.
@@ -82,4 +83,4 @@ def map_in_actors(
         for result in results.to_pylist():
             if result["problem"]:
                 raise (InputError if result["bad_input"] else OSError)(result["problem"])
-            yield result["done"]
+            yield json.loads(result["done"])

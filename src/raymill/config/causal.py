@@ -99,7 +99,11 @@ class Data(config.Data):
     transcript_column: str = "sentence"
     """The column that holds its transcript."""
     speech_vocab: Annotated[int, Field(ge=1, le=1 << 20)] = 65536
-    """How many values a speech code can have."""
+    """How many values a speech code can have, unless the corpus records its codec."""
+    codebooks: PositiveInt | None = None
+    """Use only this many of the codebooks that `prepare` stored; by default all."""
+    direction: Literal["speech_to_text", "text_to_speech"] = "speech_to_text"
+    """Whether a speech corpus teaches the model to transcribe or to speak."""
     spaced: bool = False
     """Put a space between speech tokens, for models that were trained so. It doubles the length."""
     genres: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(listed)] = None
@@ -121,7 +125,7 @@ class Generate(config.Section):
     system: str | None = None
     """A system prompt for the chats that have none."""
     length: PositiveInt = 256
-    """The most tokens to add."""
+    """The most tokens to add. Tablature gets the few more that end the song, and speech as many as it needs."""
     temperature: NonNegativeFloat = 1.0
     """0 takes the likeliest token."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.6
@@ -130,6 +134,10 @@ class Generate(config.Section):
     """Draw from this many of the likeliest tokens; 0 for all."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the draws."""
+    takes: Annotated[int, Field(ge=1, le=10_000)] = 1
+    """How many songs or recordings to draw for each input, with `seed` and the seeds after it."""
+    codec: Annotated[str, AfterValidator(hub_name_or_location)] | None = None
+    """The audio codec of a speech model; by default the one that its corpus recorded."""
     max_examples: NonNegativeInt = 256
     """How many validation utterances are transcribed for `val_wer` and `val_cer`."""
     ban: Annotated[list[Instrument], BeforeValidator(listed)] = Field(default=[])

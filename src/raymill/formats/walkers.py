@@ -79,6 +79,8 @@ def _header(head: str, columns: Sequence[str]) -> tuple[dict[str, Any], int, lis
                 known, filled = len(set(names) & set(columns)), sum(map(bool, names))
                 spaced = len(row) > 1 and all(cell.startswith(" ") for cell in row[1:])
                 dialect = {"delimiter": delimiter, "skipinitialspace": spaced}
+                if delimiter == "\t" and row[:2] == ["client_id", "path"]:  # Common Voice's quotes are part of the text
+                    dialect["quoting"] = csv.QUOTE_NONE
                 candidates.append(((min(known, 2), filled > 1 or known > 0, -number, filled), dialect, number, names))
     return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else ({"delimiter": ","}, 0, [])
 

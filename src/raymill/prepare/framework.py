@@ -2,14 +2,53 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from raymill import storage
+from raymill.cluster import on_cluster
+from raymill.config import Scale
+from raymill.config.loading import validate
 from raymill.console import Meter, time_left
-from raymill.errors import Interrupted, notify
+from raymill.errors import BadRecords, InputError, Interrupted, blame, notify
 from raymill.run import lock
+
+
+def scale_of(workers: int, engine: str, device: str) -> Scale:
+    """The options of a command that runs a model."""
+    scale = validate(Scale, {"workers": workers, "engine": engine, "device": device})
+    if workers > 1 and engine == "local":
+        raise InputError(f"--workers is {workers}, but --engine local is one process")
+    return scale
+
+
+def map_on_ray(
+    make: Callable[[str, int], Callable[[pa.Table], Any]], tables: Sequence[pa.Table], scale: Scale
+) -> Generator[Any]:
+    """What a pool of workers returns for the tables, in any order. `make` builds one for a device and threads."""
+    from raymill.cluster import pool, resources, session
+    from raymill.engine import hardware
+
+    with ExitStack() as stack:
+        with blame("--workers, --device"):
+            if not on_cluster():
+                hardware.check_room(scale.device, scale.workers)
+            placement = resources.place(scale, stack.enter_context(session.connect(scale.workers)))
+        yield from pool.map_in_actors(
+            partial(make, placement.device, placement.threads), tables, scale.workers, placement
+        )
+
+
+def refuse_problems(problems: Sequence[str], skip: bool) -> None:
+    """Lists the bad files, unless they are to be skipped."""
+    if problems and not skip:
+        for problem in problems[1:]:
+            notify(f"bad: {problem}")
+        raise InputError(f"{BadRecords(problems)}; --skip-bad leaves such files out")
 
 
 class Preparation(ABC):

@@ -30,6 +30,7 @@ from raymill.models.causal import (
     prompts,
     quantization,
     sampling,
+    speaking,
     teacher,
     transcription,
     verification,
@@ -56,6 +57,7 @@ _CHOOSING_KEYS = (
     "data.text_column",
     "data.path_column",
     "data.transcript_column",
+    "data.direction",
     "data.locales",
     "data.genres",
 )
@@ -66,6 +68,7 @@ _TOKENIZER_KEYS = (
     "data.merges",
     "data.tokenizer",
     "data.extend_tokenizer",
+    "data.codebooks",
 )
 
 
@@ -315,7 +318,8 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
 
     @override
     def scoring(self, assets: Path) -> Scoring | None:
-        is_speech = "speech" in read_notes(assets)
+        notes = read_notes(assets)
+        is_speech = "speech" in notes and not notes["speech"].get("speaks")
         return Scoring(self.config.generate.max_examples, transcription.GROUP) if is_speech else None
 
     @override
@@ -327,7 +331,7 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         keys = self.config.generate
         if model.notes.get("songs"):
             short = keys.model_copy(update={"length": min(keys.length, _PREVIEW_TOKENS)})
-            return " ".join(composing.compose(model, keys.prompt.split(), short))
+            return composing.preview(model, short)
         shows_text = self.prefers == "stream" and "speech" not in model.notes
         return sampling.continue_texts(model, [keys.prompt], keys)[0] if shows_text else None
 
@@ -336,10 +340,12 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
         keys = self.config.generate
         if model.notes.get("songs") or keys.ban:
             return composing.compose_songs(model, inputs, output, keys)
+        if model.notes.get("speech", {}).get("speaks"):
+            return speaking.speak(model, inputs, output, keys)
         if output:
             raise InputError("--output: this model's result is printed, unless --data names records to answer")
         if "speech" in model.notes:
-            return transcription.transcribe_files(model, inputs)
+            return transcription.transcribe_files(model, inputs, keys)
         asked = prompts.read(inputs, self._columns(model)) or [keys.prompt]
         return iter(sampling.continue_texts(model, asked, keys, echo=self.prefers != "chats"))
 

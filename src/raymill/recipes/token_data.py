@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from raymill.data.index import Indexer
 from raymill.data.index_windows import Indexed
 from raymill.data.mixture import Mixture, each_source, mixed
 from raymill.errors import InputError
-from raymill.models.causal import composing, event_tokens
+from raymill.models.causal import composing, event_tokens, speech_tokens
 from raymill.models.causal.spec import ModelSpec
 from raymill.sources import (
     discovery,
@@ -23,11 +23,10 @@ from raymill.sources import (
     pretokenized,
     song_blocks,
     songs,
-    speech,
     speech_corpus,
     text,
 )
-from raymill.sources.encoding import Encoder, plain_backend
+from raymill.sources.encoding import Encoder
 from raymill.sources.shapes import Columns, first_record
 from raymill.sources.templates import Template
 from raymill.sources.windows import Stream, StreamSettings, Windows, index_streams
@@ -66,18 +65,18 @@ class TokenData:
     def examples(self, sources: list[discovery.Found], spec: ModelSpec) -> tuple[Examples, Examples | None]:
         """For training and validation. `spec` gets the tokens that the data adds, and notes on that data."""
         data, named = self.data, self._found.get("data.val_path")
+        if data.direction == "text_to_speech" and all(found.kind != "speech" for found in sources):
+            raise InputError("data.direction: text_to_speech needs a speech corpus, and data.path holds none")
         if data.extend_tokenizer:
             self._add_events(
                 [replace(each, val=[]) if (named or each).kind != "songs" else each for each in sources], spec
             )
         spec.notes.pop("speech", None)
         spec.notes["songs"] = all(found.kind == "songs" for found in sources)
-        for found in sources:  # first, so that all sources have one tokenizer
-            if found.kind == "speech":
-                self._add_speech_tokens(spec)
+        if spoken := [file for found in sources if found.kind == "speech" for file in found.train]:
+            speech_tokens.add(spec, data, spoken)  # first, so that all sources have one tokenizer
         train, val = mixed(data, [self._source(found, (named or found).kind, spec) for found in sources])
-        if transcripts := self._speech[0]:
-            spec.notes["longest_transcript"] = max(transcripts)
+        spec.notes |= speech_tokens.notes_on(*self._speech)
         if all(found.kind == "stream" for found in sources):
             spec.notes["chat"] = False
         elif self._chats:
@@ -101,9 +100,7 @@ class TokenData:
                     counts.update(more)
             if found.kind == "songs" and len(indexed.index):
                 (first,) = indexed.examples(indexed.index.some([0])).read(np.array([0]), 0)
-                spec.notes["first_events"] = composing.header(
-                    spec.tokenizer.decode(first[:-1], skip_special_tokens=True).split()
-                )
+                spec.notes |= composing.notes_on(spec.tokenizer.decode(first[:-1], skip_special_tokens=True).split())
             train, val = indexed.split(self.indexer, fraction)
         if found.val and self.data.val_path:
             self._refuse_unlike(val_kind, found.val, spec)
@@ -129,7 +126,7 @@ class TokenData:
         if kind == "ids":
             settings = pretokenized.IdSettings(len(spec.tokenizer), length, context, indexer.version)
             return pretokenized.index_ids(indexer, files, settings)
-        prompt_format = self._add_speech_tokens(spec) if kind == "speech" else None
+        prompt_format = speech_tokens.add(spec, data, files) if kind == "speech" else None
         tokenizer = indexer.share(spec.write_tokenizer)
         if prompt_format:
             options = speech_corpus.SpeechSettings(
@@ -193,19 +190,3 @@ class TokenData:
         event_tokens.extend(
             spec, song_blocks.spellings(self.indexer, found.train + found.val, self.data.text_column, listed)
         )
-
-    def _add_speech_tokens(self, spec: ModelSpec) -> speech.PromptFormat:
-        """Unless the model has them."""
-        data, tokens = self.data, speech.speech_tokens(self.data.speech_vocab)
-        if plain_backend(spec.tokenizer).token_to_id(speech.START) is None:
-            spec.add_tokens(tokens, special=True)
-        backend = plain_backend(spec.tokenizer)
-        start = backend.token_to_id(speech.START)
-        assert start is not None
-        if any(backend.token_to_id(token) != number for number, token in enumerate(tokens, start)):
-            raise InputError(f"data.speech_vocab: the model has speech tokens, but not {data.speech_vocab:,} in order")
-        probe = backend.encode(f"{speech.START}{' ' * data.spaced}{speech.END}\n", add_special_tokens=False).ids
-        end = probe.index(start + 1)
-        prompt_format = speech.PromptFormat(start, data.speech_vocab, probe[1:end], probe[end + 1 :])
-        spec.notes["speech"] = asdict(prompt_format)
-        return prompt_format

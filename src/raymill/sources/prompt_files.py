@@ -68,7 +68,9 @@ def _whole(file: DataFile, columns: Sequence[str]) -> Iterator[tuple[str, dict[s
 class Records:
     """Each whole record at a location, after its `Slice.where`. Archives are unpacked into `scratch`."""
 
-    def __init__(self, location: str, scratch: str, columns: Sequence[str], but: str | None = None) -> None:
+    def __init__(
+        self, location: str, scratch: str, columns: Sequence[str], but: str | None = None, kind: str = "prompts"
+    ) -> None:
         """No file in the folder `but` is read."""
         self._indexer, self._columns = Indexer(scratch), columns
         found = [file for file in list_files(location) if not (but and file.location.startswith(f"{but}/"))]
@@ -82,7 +84,7 @@ class Records:
         files = [file for file in files if len(files) == 1 or storage.name(file.name).lower() not in NOTES]
         self._files = sorted(files, key=lambda file: file.name)
         if not next(iter(self), None):
-            raise InputError(f"{location} holds no prompts; they are read from {', '.join(SUFFIXES)} files")
+            raise InputError(f"{location} holds no {kind}; they are read from {', '.join(SUFFIXES)} files")
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
         with self._indexer.naming_originals():

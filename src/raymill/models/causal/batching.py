@@ -2,9 +2,9 @@
 
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,17 +26,30 @@ _MOST_ROWS, _PROMPT_TOKENS = 256, 4096  # in a pass
 _CPU_CACHE_BYTES, _GPU_SHARE = 4 << 30, 0.5
 
 
+class Constraint(NamedTuple):
+    allowed: Callable[[Sequence[int]], Sequence[int]]  # the tokens that may follow an answer, each time that it grows
+    seed: int
+
+
 @dataclass
 class _Row:
     number: int
     prompt: Sequence[int]
+    constraint: Constraint | None
     answer: list[int] = field(default_factory=list)
     random: np.random.Generator | None = None
 
     def draw(self, seed: int) -> float:
         """By the seed and the prompt alone, so that no answer depends on the others."""
+        seed = self.constraint.seed if self.constraint else seed
         self.random = self.random or np.random.default_rng([seed, zlib.crc32(np.array(self.prompt, "<i4").tobytes())])
         return self.random.random()
+
+
+def only(logits: Tensor, allowed: Sequence[int]) -> Tensor:
+    """With no chance for the other tokens."""
+    ids = torch.from_numpy(np.asarray(allowed)).to(logits.device)
+    return torch.full_like(logits, -torch.inf).index_copy_(-1, ids, logits[..., ids])
 
 
 def suits(model: CausalLM, prompt: Sequence[int], settings: Generate) -> bool:
@@ -47,6 +60,9 @@ def suits(model: CausalLM, prompt: Sequence[int], settings: Generate) -> bool:
 def _choose(model: CausalLM, hidden: Tensor, rows: Sequence[_Row], settings: Generate) -> None:
     # A model may have more rows than its tokenizer has tokens.
     logits = model.logits(hidden).rows(slice(None), matmul_dtype(hidden))[:, : model.encoder.backend.get_vocab_size()]
+    for at, row in enumerate(rows):
+        if row.constraint:
+            logits[at] = only(logits[at], row.constraint.allowed(row.answer))
     if settings.temperature <= COLDEST:
         chosen = logits.argmax(1)
     else:
@@ -100,10 +116,14 @@ def _cache_places(model: CausalLM) -> int:
 
 
 def complete(
-    model: CausalLM, prompts: Mapping[int, Sequence[int]], settings: Generate
+    model: CausalLM,
+    prompts: Mapping[int, Sequence[int]],
+    settings: Generate,
+    constraints: Sequence[Constraint] = (),
 ) -> Iterator[tuple[int, list[int]]]:
     """Each prompt's number and the tokens that follow it, without the end token, as they are finished."""
-    waiting = deque(sorted((_Row(*each) for each in prompts.items()), key=lambda row: -len(row.prompt)))
+    given = (_Row(at, prompt, constraints[at] if constraints else None) for at, prompt in prompts.items())
+    waiting = deque(sorted(given, key=lambda row: -len(row.prompt)))
     running, ends, places = list[tuple[Group, list[_Row]]](), set(model.end_tokens), _cache_places(model)
     while waiting or running:
         active = [row for _, rows in running for row in rows]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import PurePath
+from typing import Any
 
 import torch
 import transformers
@@ -10,9 +11,12 @@ from torch import Tensor
 
 from raymill import storage
 from raymill.config.causal import Generate
-from raymill.errors import InputError
+from raymill.errors import InputError, blame
 from raymill.models.causal import prompts, sampling
+from raymill.models.causal.batching import Constraint
 from raymill.models.causal.model import CausalLM
+from raymill.models.causal.song_constraint import SongWriter, event_trie
+from raymill.sources import tablature, tablature_midi
 from raymill.sources.song_blocks import event_ids
 from raymill.sources.songs import END, MEASURE, read_events
 from raymill.sources.words import Words
@@ -65,20 +69,31 @@ class Ban(transformers.LogitsProcessor):
         return scores.index_fill(1, banned, -torch.inf)
 
 
-def header(events: list[str]) -> list[str]:
-    """What a song has before its first note."""
-    return events[: events.index(MEASURE) + 1 if MEASURE in events else 1]
+def notes_on(events: list[str]) -> dict[str, Any]:
+    """From the beginning of the first training song: what it has before its first note, and whether it is tablature."""
+    header = events[: events.index(MEASURE) + 1 if MEASURE in events else 1]
+    return {"first_events": header, "tablature": tablature.is_tablature(events)}
 
 
-def compose(model: CausalLM, events: Sequence[str], settings: Generate) -> list[str]:
-    """The events, without a final `end`, and the whole events that follow them."""
-    encoder, events = model.encoder, events[:-1] if events and events[-1] == END else events
-    # With an empty prompt, a pretrained model would write prose.
-    events = events or model.notes.get("first_events", [])
-    words = Words(encoder.backend.to_str())
-    prompt = [*(encoder.opening or [encoder.eos]), *chain.from_iterable(event_ids(words, events))]
-    texts = token_texts(words)
-    rules: list[transformers.LogitsProcessor] = [NewEvent(words, texts, encoder.eos)] if events else []
+def _writes_tablature(model: CausalLM) -> bool:
+    return bool(model.notes.get("tablature", tablature.is_tablature(model.notes.get("first_events", []))))
+
+
+def _tokens(model: CausalLM, words: Words, events: Sequence[str]) -> list[int]:
+    return [*(model.encoder.opening or [model.encoder.eos]), *chain.from_iterable(event_ids(words, events))]
+
+
+def _beginning(model: CausalLM, events: list[str]) -> list[str]:
+    """Without a final `end`. With an empty prompt, a pretrained model would write prose."""
+    first = model.notes.get("first_events", [])
+    events = (events[:-1] if events[-1:] == [END] else events) or first
+    return tablature.beginning(events, first) if _writes_tablature(model) else events
+
+
+def _continue_events(model: CausalLM, words: Words, events: list[str], settings: Generate) -> list[str]:
+    """For events of any other kind than tablature's, which are only kept whole."""
+    prompt, texts = _tokens(model, words, events), token_texts(words)
+    rules: list[transformers.LogitsProcessor] = [NewEvent(words, texts, model.encoder.eos)] if events else []
     rules += [Ban(words, texts, settings.ban)] if settings.ban else []
     # Only the token after an event shows that it is whole.
     longer = settings.model_copy(update={"length": settings.length + 1})
@@ -90,19 +105,46 @@ def compose(model: CausalLM, events: Sequence[str], settings: Generate) -> list[
     return [*events, *following[: following.index(END) + 1 if END in following else None]]
 
 
+def _compose(model: CausalLM, beginnings: Sequence[list[str]], settings: Generate) -> list[list[str]]:
+    """Each take of each song."""
+    words = Words(model.encoder.backend.to_str())
+    takes = [(events, settings.seed + take) for events in beginnings for take in range(settings.takes)]
+    if not _writes_tablature(model):
+        return [_continue_events(model, words, events, settings.model_copy(update={"seed": s})) for events, s in takes]
+    trie = event_trie(model.encoder, tuple(settings.ban))
+    writers = [SongWriter(trie, events, settings.length) for events, _ in takes]
+    constraints = [Constraint(writer.allowed, seed) for writer, (_, seed) in zip(writers, takes, strict=True)]
+    to_the_end = settings.model_copy(update={"length": settings.length + trie.closing_tokens})
+    sampling.constrained(model, [_tokens(model, words, events) for events, _ in takes], constraints, to_the_end)
+    return [writer.events for writer in writers]
+
+
+def preview(model: CausalLM, settings: Generate) -> str:
+    try:
+        beginning = _beginning(model, settings.prompt.split())
+    except InputError as error:  # no reason to end the training
+        return f"generate.prompt: {error}"
+    return " ".join(_compose(model, [beginning], settings.model_copy(update={"takes": 1}))[0])
+
+
+def _read(model: CausalLM, prompt: str, may_be_file: bool) -> list[str]:
+    is_file = may_be_file and prompt.lower().endswith(".txt")
+    if may_be_file and not is_file and prompts.file_named(prompt):
+        raise InputError(f"{prompt}: a song is read from a .txt file with one event a line")
+    events = read_events(storage.resolve(prompt)) if is_file else prompt.split()
+    with blame(prompt if is_file else "the prompt"):
+        return _beginning(model, events)
+
+
 def compose_songs(model: CausalLM, inputs: Sequence[str], output: str | None, settings: Generate) -> Iterator[str]:
-    if output and len(inputs) > 1:
-        raise InputError("--output: names the file of one song, and there are several inputs")
-    if output and PurePath(output).suffix.lower() not in ("", ".txt"):
-        raise InputError(f"--output: a song is written as text, one event a line; name a .txt file, not {output}")
-    if output and storage.exists(output):
-        raise InputError(f"--output: {output} exists")
-    for prompt in inputs or [settings.prompt]:
-        is_file = bool(inputs) and prompt.lower().endswith(".txt")
-        if inputs and not is_file and prompts.file_named(prompt):
-            raise InputError(f"{prompt}: a song is read from a .txt file with one event a line")
-        events = read_events(storage.resolve(prompt)) if is_file else prompt.split()
-        song = "\n".join(compose(model, events, settings))
-        if output:
-            storage.write_bytes(output, f"{song}\n".encode())
-        yield output or song
+    ending = PurePath(output or "").suffix.lower()
+    as_midi = ending in (".mid", ".midi") and _writes_tablature(model)
+    if ending not in ("", ".txt") and not as_midi:
+        raise InputError(f"--output: name a .txt file or, for a model of DadaGP's tablature, a .mid file, not {output}")
+    beginnings = [_read(model, prompt, bool(inputs)) for prompt in inputs or [settings.prompt]]
+    files = prompts.output_files(output, len(beginnings) * settings.takes) if output else []
+    for at, song in enumerate(_compose(model, beginnings, settings)):
+        text = "\n".join(song)
+        if files:
+            storage.write_bytes(files[at], tablature_midi.to_midi(song) if as_midi else f"{text}\n".encode())
+        yield files[at] if files else text

@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Sequence
 from functools import partial
+from pathlib import PurePath
 
 from raymill import storage
 from raymill.data import archives
@@ -29,6 +30,16 @@ def file_named(text: str) -> str | None:
     if " " not in text and is_data:
         raise InputError(f"{location} does not exist; {_LITERAL}")
     return None
+
+
+def output_files(output: str, count: int) -> list[str]:
+    """New files for that many results. Several are numbered, as in `song-1.mid`."""
+    ending = PurePath(output).suffix
+    numbered = [f"{output.removesuffix(ending)}-{at:0{len(str(count))}}{ending}" for at in range(1, count + 1)]
+    files = numbered if count > 1 else [output]
+    for file in filter(storage.exists, files):
+        raise InputError(f"--output: {file} exists")
+    return files
 
 
 def read(inputs: Sequence[str], columns: Columns) -> list[str | Chat]:

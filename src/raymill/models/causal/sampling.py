@@ -63,6 +63,31 @@ def sample(model: CausalLM, prompt: Sequence[int], settings: Generate, **options
     return tokens[len(prompt) :]
 
 
+def _sample_alone(model: CausalLM, prompt: Sequence[int], rule: batching.Constraint, settings: Generate) -> list[int]:
+    answer, begun = list[int](), False
+
+    def mask(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        nonlocal begun
+        answer.extend([int(ids[0, -1])] * begun)  # `ids` is only the window, which may have slid
+        begun = True
+        return batching.only(logits, rule.allowed(answer))
+
+    seeded = settings.model_copy(update={"seed": rule.seed})
+    return sample(model, prompt, seeded, processors=transformers.LogitsProcessorList([mask]))
+
+
+def constrained(
+    model: CausalLM, prompts: Sequence[Sequence[int]], constraints: Sequence[batching.Constraint], settings: Generate
+) -> list[list[int]]:
+    """The tokens that follow each prompt, all of them allowed by its constraint."""
+    together = {at: prompt for at, prompt in enumerate(prompts) if batching.suits(model, prompt, settings)}
+    found = dict(batching.complete(model, together, settings, constraints) if together else ())
+    return [
+        found[at] if at in found else _sample_alone(model, prompt, constraints[at], settings)
+        for at, prompt in enumerate(prompts)
+    ]
+
+
 def is_chat(model: CausalLM, settings: Generate) -> bool:
     return bool(model.notes.get("chat") if settings.chat is None else settings.chat)
 

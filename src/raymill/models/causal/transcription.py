@@ -3,21 +3,28 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import batched, islice
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from raymill import storage
-from raymill.data.files import DataFile, find_files
+from raymill.config.causal import Generate
+from raymill.data.files import DataFile, find_files, with_suffix
 from raymill.engine.recipe import Scores
 from raymill.errors import InputError, blame, notify
 from raymill.formats import zips
-from raymill.models.causal import sampling
+from raymill.models.causal import sampling, speech_tokens
+from raymill.models.causal.codecs.codec import MAX_SECONDS, Codec
 from raymill.models.causal.model import CausalLM
-from raymill.sources.speech import PromptFormat, read_codes
+from raymill.sources import pauses
+from raymill.sources.frames import audio
+from raymill.sources.speech import PromptFormat, interleaved, read_codes
 from raymill.sources.text import too_long
 
 GROUP = 16
+_CODE_FILES = (".pt", ".pth")
+_UNKNOWN_SECONDS = 20  # a piece, for a model that did not note the lengths of its utterances
 
 
 def transcribe(model: CausalLM, prompts: Sequence[np.ndarray]) -> list[tuple[str, bool]]:
@@ -65,15 +72,36 @@ def _prompt(file: DataFile, prompt_format: PromptFormat, context: int | None) ->
         return prompt
 
 
-def transcribe_files(model: CausalLM, inputs: Sequence[str]) -> Iterator[str]:
+def _pieces(model: CausalLM, codec: Codec, file: DataFile) -> list[np.ndarray]:
+    """A recording whole or, if it is longer than any that the model has heard, in pieces of a usual length."""
+    samples, notes = audio.read_sound(file.location, codec.rate, if_cut_short=notify), model.notes
+    tokens_a_second = codec.frame_rate * codec.codebooks * (1 + len(notes["speech"]["separator"]))
+    unknown = min(_UNKNOWN_SECONDS * tokens_a_second, (model.context or sys.maxsize) * 3 // 4)
+    longest, usual = (
+        min(notes.get(name, unknown) / tokens_a_second, MAX_SECONDS) for name in ("longest_speech", "usual_speech")
+    )
+    whole = len(samples) <= longest * codec.rate
+    return [samples] if whole else [samples[start:stop] for start, stop in pauses.spans(samples, codec.rate, usual)]
+
+
+def transcribe_files(model: CausalLM, inputs: Sequence[str], settings: Generate) -> Iterator[str]:
     if not inputs:
-        raise InputError("name the code files (.pt) to transcribe")
+        raise InputError("name the recordings or code files (.pt) to transcribe")
     prompt_format = PromptFormat(**model.notes["speech"])
-    files = [file for path in inputs for file in find_files(storage.resolve(path), (".pt", ".pth"))]
-    prompts = [_prompt(file, prompt_format, model.context) for file in files]
-    for at in range(0, len(files), GROUP):
-        transcripts = transcribe(model, prompts[at : at + GROUP])
-        for file, (transcript, ended) in zip(files[at:], transcripts, strict=False):
-            if not ended:
-                notify(f"{file.location}: the transcript is cut off: the model had not ended it within its limit")
-            yield f"{file.name}\t{' '.join(transcript.split())}" if len(files) > 1 else transcript
+    files = [file for path in inputs for file in find_files(storage.resolve(path), (*_CODE_FILES, *audio.SUFFIXES))]
+    ready = {file: [_prompt(file, prompt_format, model.context)] for file in with_suffix(files, _CODE_FILES)}
+    if recordings := [file for file in files if file not in ready]:
+        codec = speech_tokens.codec_of(model, settings)
+        for group in batched(recordings, GROUP, strict=False):
+            pieces = {file: _pieces(model, codec, file) for file in group}
+            codes = iter(codec.encode([piece for own in pieces.values() for piece in own]))
+            for file, own in pieces.items():
+                ready[file] = [prompt_format.prompt(interleaved(next(codes), codec.codebook_size)) for _ in own]
+    groups = batched((prompt for file in files for prompt in ready[file]), GROUP, strict=False)
+    results = (result for group in groups for result in transcribe(model, group))
+    for file in files:
+        parts = list(islice(results, len(ready[file])))
+        if not all(ended for _, ended in parts):
+            notify(f"{file.location}: the transcript is cut off: the model had not ended it within its limit")
+        transcript = " ".join(text for text, _ in parts if text)
+        yield f"{file.name}\t{' '.join(transcript.split())}" if len(files) > 1 else transcript

@@ -1,0 +1,1 @@
+"""Audio codecs from transformers: sound to speech codes, and back."""

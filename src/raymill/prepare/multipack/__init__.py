@@ -1,0 +1,1 @@
+"""`raymill prepare multipack`: recordings and their transcripts to speech codes."""
