@@ -6,6 +6,7 @@ from zipfile import ZipFile
 
 import regression
 import tiny
+import tiny_codecs
 from support import write_config
 
 import raymill
@@ -68,7 +69,9 @@ def multipack(folder, configs):
     (folder / "codes").mkdir()
     with ZipFile(corpus / "neucodec/en_us-dev.zip") as archive:
         (folder / "codes/123.pt").write_bytes(archive.read(archive.namelist()[0]))
-    return SHORT, ["runs/speech/model/raymill.json"]
+    tiny_codecs.codec(folder / "kyutai/mimi")
+    shutil.copy(tiny_codecs.recordings(folder / "clips", 4).with_name("0.wav"), folder / "take.wav")
+    return SHORT, ["runs/speech/model/raymill.json", "runs/digits/model", "said.wav"]
 
 
 def gpt(folder, configs):
@@ -82,7 +85,7 @@ def lora(folder, configs):
     metadata.write_text(metadata.read_text().replace("genre:blues", "genre:rock"))
     shutil.copy(songs / "metal/0.gp5.tokens.txt", folder / "intro.tokens.txt")
     tiny.pretrained(folder / "distilbert/distilgpt2", "gpt2", {"n_embd": 32, "n_head": 2, "n_layer": 1})
-    return SHORT, ["song.tokens.txt", "runs/lora-dadagp/export/model.safetensors"]
+    return SHORT, ["song.tokens.txt", "song-2.mid", "runs/lora-dadagp/export/model.safetensors"]
 
 
 def distill(folder, configs):

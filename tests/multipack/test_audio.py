@@ -116,6 +116,8 @@ def test_bad_files_are_all_listed_and_only_what_changed_is_done_again(codec, tmp
     )
     code, _, said = run_command(capsys, *line, "--output", corpus)
     assert code == 2 and all(problem in said for problem in problems) and not (corpus / "data").exists()
+    with pytest.raises(raymill.InputError, match="its transcripts are missing"):
+        raymill.train(tiny.config(corpus, tmp_path / "run"))
     code, _, said = run_command(capsys, *line, "--output", corpus, "--skip-bad")
     assert code == 0 and all(problem in said for problem in problems) and "23 of 25 recordings are done" in said
     assert set(contents(corpus)) == set(contents(tmp_path / "clean")) - {"3.wav"}

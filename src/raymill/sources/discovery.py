@@ -149,7 +149,8 @@ def find(indexer: Indexer, key: str, location: str, data: Data, preferred: Kind)
     first = first_record(records, names)
     # By the first record too, so that a speech corpus without its zips is not read as text.
     zips = with_suffix(speech_corpus.shards(files), (".zip",))
-    by_names = preferred == "records" and ((zips and (records or old)) or data.path_column in first)
+    described = records or old or _named(files, "prepare.json")  # an unfinished `prepare` has no tables yet
+    by_names = preferred == "records" and ((zips and described) or data.path_column in first)
     if by_names or (indexer.version > 1 and data.path_column in first and data.text_column not in first):
         return _speech(key, files, data.locales)
     files = files if old else _unpacked(indexer, files)

@@ -32,7 +32,7 @@ def _first_codebooks(codes: np.ndarray, size: object, vocab: int) -> np.ndarray:
     ):
         raise InputError("the codes should have the shape [1, codebooks, frames], and be below `codebook_size`")
     if vocab % size or vocab // size > codes.shape[1]:
-        raise InputError(f"has {codes.shape[1]} codebooks of {size:,} codes, and the model takes {vocab:,} codes")
+        raise InputError(f"has {codes.shape[1]} codebooks of {size:,} codes, and data.speech_vocab is {vocab:,}")
     return interleaved(codes[0, : vocab // size], size)
 
 

@@ -25,9 +25,11 @@ COLDEST = 1e-6
 _MOST_ROWS, _PROMPT_TOKENS = 256, 4096  # in a pass
 _CPU_CACHE_BYTES, _GPU_SHARE = 4 << 30, 0.5
 
+type Tokens = Sequence[int] | np.ndarray
+
 
 class Constraint(NamedTuple):
-    allowed: Callable[[Sequence[int]], Sequence[int]]  # the tokens that may follow an answer, each time that it grows
+    allowed: Callable[[Sequence[int]], Tokens]  # the tokens that may follow an answer, each time that it grows
     seed: int
 
 
@@ -46,7 +48,7 @@ class _Row:
         return self.random.random()
 
 
-def only(logits: Tensor, allowed: Sequence[int]) -> Tensor:
+def only(logits: Tensor, allowed: Tokens) -> Tensor:
     """With no chance for the other tokens."""
     ids = torch.from_numpy(np.asarray(allowed)).to(logits.device)
     return torch.full_like(logits, -torch.inf).index_copy_(-1, ids, logits[..., ids])

@@ -11,7 +11,7 @@ from raymill import storage
 from raymill.config.causal import Generate
 from raymill.errors import InputError, needs_extra, notify
 from raymill.models.causal import prompts, sampling, speech_tokens
-from raymill.models.causal.batching import Constraint
+from raymill.models.causal.batching import Constraint, Tokens
 from raymill.models.causal.model import CausalLM
 from raymill.sources.shapes import Columns
 from raymill.sources.speech import PromptFormat
@@ -28,7 +28,7 @@ class _Frames:
     codebook_size: int
     eos: int
 
-    def allowed(self, answer: Sequence[int]) -> Sequence[int]:
+    def allowed(self, answer: Sequence[int]) -> Tokens:
         end, separator, size = self.format.start + 1, self.format.separator, self.codebook_size
         if answer and answer[-1] == end:
             return [self.eos]
@@ -36,7 +36,7 @@ class _Frames:
         if place < len(separator):
             return [separator[place]]
         first = end + 1 + codes * size % self.format.vocab
-        return range(first - (codes > 0 and first == end + 1), first + size)  # the end comes just before the codes
+        return np.arange(first - (codes > 0 and first == end + 1), first + size)  # the end comes just before the codes
 
     def codes(self, answer: Sequence[int]) -> np.ndarray:
         """`[codebooks, frames]`."""

@@ -88,7 +88,9 @@ def transcribe_files(model: CausalLM, inputs: Sequence[str], settings: Generate)
     if not inputs:
         raise InputError("name the recordings or code files (.pt) to transcribe")
     prompt_format = PromptFormat(**model.notes["speech"])
-    files = [file for path in inputs for file in find_files(storage.resolve(path), (*_CODE_FILES, *audio.SUFFIXES))]
+    found = (find_files(storage.resolve(path), (*_CODE_FILES, *audio.SUFFIXES)) for path in inputs)
+    # Recordings beside code files are what those were made from.
+    files = [file for listed in found for file in with_suffix(listed, _CODE_FILES) or listed]
     ready = {file: [_prompt(file, prompt_format, model.context)] for file in with_suffix(files, _CODE_FILES)}
     if recordings := [file for file in files if file not in ready]:
         codec = speech_tokens.codec_of(model, settings)

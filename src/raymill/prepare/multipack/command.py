@@ -30,7 +30,7 @@ from raymill.storage import Location
 
 FORMAT = 1
 _SPLITS = ("train", "dev", "test")
-_MAX_SHARD_BYTES = 256 << 20  # of recordings, which a worker holds at once
+_MAX_SHARD_BYTES = 64 << 20  # of recordings, which a worker holds at once
 
 
 def _groups(utterances: Sequence[Utterance], size: int) -> Iterator[list[Utterance]]:
@@ -102,7 +102,14 @@ class _Multipack(Preparation):
             for (shard, group), count in zip(self.members.items(), counts, strict=True)
             if count < len(group)
         ]
+        if not all(counts):
+            self._withdraw()
         return sum(counts)
+
+    def _withdraw(self) -> None:
+        """Without its tables a corpus cannot be trained on, so none is ever read half updated."""
+        for split in _SPLITS:
+            storage.delete(self._table(split))
 
     def make_shards(self) -> Generator[int]:
         make = partial(ShardWriter, self.codec, self.output)
@@ -120,9 +127,7 @@ class _Multipack(Preparation):
         for problem in problems:
             notify(f"left out: {problem}")
         counts = Counter(each.split for each in made)
-        # Without its tables a corpus cannot be trained on, so none is ever half updated.
-        for split in _SPLITS:
-            storage.delete(self._table(split))
+        self._withdraw()
         ours = re.compile(rf"{self.locale}-({'|'.join(_SPLITS)})-[0-9a-f]{{16}}\.zip")
         for name in filter(ours.fullmatch, storage.list_names(folder := storage.join(self.output, "neucodec"))):
             if not (group := self.members.get(storage.join(folder, name))) or not counts[group[0].split]:
