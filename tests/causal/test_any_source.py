@@ -40,7 +40,7 @@ def test_it_trains_evaluates_and_generates(recipe, kind, tmp_path):
     assert raymill.evaluate(tmp_path / "run")["val_loss"] == pytest.approx(summary["val_loss"], rel=1e-5)
     assert math.isfinite(summary.get("val_wer", math.nan)) == (kind == "speech")
     if kind == "songs":
-        assert raymill.generate(tmp_path / "run", ["artist:a tempo:90"])[0].startswith("artist:a\ntempo:90")
+        assert raymill.generate(tmp_path / "run", ["artist:a downtune:-1"])[0].startswith("artist:a\ndowntune:-1")
 
 
 def test_gpt_takes_neither_a_stray_zip_for_speech_nor_source_code_for_a_split(tmp_path):

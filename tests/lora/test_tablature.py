@@ -126,6 +126,13 @@ def test_a_model_that_did_not_note_its_kind_of_events_is_constrained_too(runs, t
     song_checker.check(raymill.generate(tmp_path / "run/model", [], ANY_TOKEN)[0].split())
 
 
+def test_an_artists_name_may_have_spaces(tmp_path):
+    (tmp_path / "song.txt").write_text("artist:the band\ndowntune:0\ntempo:90\nstart\nnew_measure\nwait:1\nend\n")
+    (song,) = raymill.generate(trained(tmp_path / "song.txt", tmp_path / "run", "data.val_fraction=0"))
+    assert song.startswith("artist:the band\n")
+    song_checker.check(["artist:x", *song.splitlines()[1:]])
+
+
 def test_events_of_another_kind_are_written_freely(tmp_path):
     (tmp_path / "songs").mkdir()
     for number in range(2):

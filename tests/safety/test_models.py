@@ -242,8 +242,8 @@ def test_a_song_is_not_written_under_another_formats_name(tmp_path):
     }
     raymill.train(values, ["train.max_steps=1", "generate.length=2"])
     with pytest.raises(InputError, match=r"name a \.txt file"):
-        raymill.generate(tmp_path / "run", output=tmp_path / "song.mid")
-    assert not (tmp_path / "song.mid").exists()
+        raymill.generate(tmp_path / "run", output=tmp_path / "song.gp5")
+    assert not (tmp_path / "song.gp5").exists()
 
 
 def test_the_exported_student_takes_only_what_it_was_trained_on(tmp_path):

@@ -71,6 +71,9 @@ class Ban(transformers.LogitsProcessor):
 
 def notes_on(events: list[str]) -> dict[str, Any]:
     """From the beginning of the first training song: what it has before its first note, and whether it is tablature."""
+    name = next((at for at, event in enumerate(events[:9]) if event.startswith("downtune:")), 0)
+    if name > 1 and not tablature.is_tablature(events[:name]):  # an artist's name with spaces
+        events = [" ".join(events[:name]), *events[name:]]
     header = events[: events.index(MEASURE) + 1 if MEASURE in events else 1]
     return {"first_events": header, "tablature": tablature.is_tablature(events)}
 
