@@ -1,6 +1,7 @@
 """What users wait for besides steps, through the command, on a speech corpus of two sizes."""
 
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -29,13 +30,13 @@ def prepare(setting: Setting) -> None:
             (folder / "codes.pt").write_bytes(archive.read(archive.namelist()[0]))
 
 
-def seconds_until(line: str, folder: Path, *arguments: str) -> tuple[float, float]:
+def seconds_until(line: str, folder: Path, *arguments: str, program: str = RAYMILL) -> tuple[float, float]:
     """Until a line that starts so, and until the command ends."""
     began, seen = time.perf_counter(), float("nan")
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen([RAYMILL, *arguments], cwd=folder, text=True, **streams) as process:
+    with subprocess.Popen([program, *arguments], cwd=folder, text=True, **streams) as process:
         for text in process.stdout:
-            seen = time.perf_counter() - began if text.startswith(line) else seen
+            seen = time.perf_counter() - began if line in text else seen
     if process.returncode:
         raise RuntimeError(text)
     return seen, time.perf_counter() - began
@@ -56,7 +57,17 @@ def commands(setting: Setting, size: int) -> Iterator[Sample]:
         yield Sample(sum(waits.values()), size, note="; ".join(f"{name} {wait:.2g} s" for name, wait in waits.items()))
 
 
+def first_step(setting: Setting, bare: bool) -> Iterator[Sample]:
+    folder, script = setting.scratch / str(SIZES[0]), Path(__file__).parents[1] / "baselines/bare_trainer.py"
+    while True:
+        ours = "train", "c.yaml", f"output=run-{time.monotonic_ns()}", "scale.engine=ray"
+        program, *arguments = (sys.executable, str(script)) if bare else (RAYMILL, *ours)
+        yield Sample(seconds_until("step 1/1  loss", folder, *arguments, program=program)[0])
+
+
 def comparisons(device: str) -> Iterator[Comparison]:
     if device == "cpu":
         sides = {f"{size:,} utterances": partial(commands, size=size) for size in SIZES}
         yield Comparison("waits", "utterances", sides, prepare)
+        starts = {"raymill": partial(first_step, bare=False), "a bare TorchTrainer": partial(first_step, bare=True)}
+        yield Comparison("waits-ray", "starts", starts, prepare)

@@ -86,6 +86,8 @@ class TestOnRay:
         )
         assert {"raylet", "gcs_server"} <= {psutil.Process(pid).name() for pid in private.started_pids()}
         assert all(os.getpgid(pid) == pid for pid in private.started_pids())  # by `in_new_process_groups`
+        scripts = {Path(part).name for pid in private.started_pids() for part in psutil.Process(pid).cmdline()}
+        assert "log_monitor.py" in scripts and not scripts & {"monitor.py", "dashboard.py"}  # by `without_services`
 
     def test_nodes_and_workers(self):
         assert [private.is_head(node) for node in ray.nodes()] == [True] and private.draining_nodes() == set()
@@ -96,17 +98,27 @@ class TestOnRay:
         assert isinstance(private.start_data_statistics(), ray.actor.ActorHandle)
 
     def test_workers_meet_in_a_file_without_helpers(self, tmp_path):
+        niceness = os.nice(0)
+
         def loop():
             import torch.distributed
 
             assert torch.distributed.get_world_size() == 2 and list(tmp_path.glob("?" * 32))
+            assert os.nice(0) == niceness
+            assert not any("Autoscaling" in each["name"] for each in ray.util.list_named_actors(all_namespaces=True))
+            ray.train.report({})
+
+        class WithoutTorch(ray.train.UserCallback):
+            def after_report(self, **_):
+                (tmp_path / "controller").write_text(str("torch" in sys.modules))
 
         trainer = ray.train.torch.TorchTrainer(
             loop,
             torch_config=private.file_rendezvous("gloo", str(tmp_path)),
             scaling_config=ray.train.ScalingConfig(num_workers=2),
-            run_config=ray.train.RunConfig(name="run", storage_path=tmp_path),
+            run_config=ray.train.RunConfig(name="run", storage_path=tmp_path, callbacks=[WithoutTorch()]),
         )
         usual = len(trainer._create_default_callbacks())
         assert len(private.without_helpers(trainer)._create_default_callbacks()) == usual - 2
-        assert trainer.fit().error is None
+        assert private.without_autoscaling(trainer).fit().error is None
+        assert (tmp_path / "controller").read_text() == "False"

@@ -4,13 +4,15 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import ray
-from ray._private import auto_init_hook, ray_constants, services
+from ray._private import auto_init_hook, node, ray_constants, services
 from ray._private.state import state
+
+_LEAVING_SECONDS = 30
 
 
 def session_folder() -> str:
@@ -26,9 +28,9 @@ def is_worker() -> bool:
     return bool(ray._private.worker.global_worker.mode == ray.WORKER_MODE)
 
 
-def is_head(node: dict[str, Any]) -> bool:
+def is_head(entry: dict[str, Any]) -> bool:
     """Of an entry of `ray.nodes()`."""
-    return "node:__internal_head__" in node["Resources"]
+    return "node:__internal_head__" in entry["Resources"]
 
 
 def draining_nodes() -> set[str]:
@@ -64,6 +66,13 @@ def in_new_process_groups() -> Iterator[None]:
         services.ConsolePopen = popen
 
 
+@contextmanager
+def without_services() -> Iterator[None]:
+    """A Ray that starts meanwhile has no autoscaler and no API server, for which `ray.init` would wait."""
+    with mock.patch.object(node.Node, "start_monitor"), mock.patch.object(node.Node, "start_api_server"):
+        yield
+
+
 def start_data_statistics() -> Any:
     """Ray Data needs this actor. Started by a worker, it delays the stream, and crashes if a short run ends first."""
     from ray.data._internal.stats import get_or_create_stats_actor
@@ -93,22 +102,52 @@ def without_helpers(trainer: Any) -> Any:
     return trainer
 
 
-def file_rendezvous(backend: str, folder: str) -> Any:
-    """A `TorchConfig` whose workers meet in a file: torch's TCP store would listen on every interface."""
+def without_autoscaling(trainer: Any) -> Any:
+    """Saves the wait for a process that tells the autoscaler about the workers."""
+    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+
+    class Quiet(FixedScalingPolicy):
+        def _send_resource_request(self) -> None:
+            pass
+
+        _maybe_send_resource_request = _cancel_resource_request = _send_resource_request
+
+    run, policy = trainer._initialize_and_run_controller, Quiet(trainer.scaling_config)
+    trainer._initialize_and_run_controller = lambda **parts: run(**parts | {"scaling_policy": policy})
+    return trainer
+
+
+def _join_group(backend: str, meeting: str) -> None:
     from ray.train.torch import config
 
-    class Backend(config._TorchBackend):
+    config._set_torch_distributed_env_vars()
+    config._setup_torch_process_group(backend, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), meeting)
+
+
+def _leave_group() -> None:
+    from ray.train.torch import config
+
+    config._shutdown_torch(destroy_process_group=True)
+
+
+def file_rendezvous(backend: str, folder: str) -> Any:
+    """In place of `TorchConfig`, whose TCP store listens on every interface, and whose controller imports torch."""
+    from ray.train.backend import Backend, BackendConfig
+
+    class InFile(Backend):
+        share_cuda_visible_devices = True
+
         def on_start(self, worker_group: Any, _: Any) -> None:
-            worker_group.execute(config._set_torch_distributed_env_vars)
-            size, meeting = len(worker_group), f"file://{os.path.join(folder, uuid.uuid4().hex)}"
-            settings = {"backend": backend, "world_size": size, "init_method": meeting}
-            join = partial(worker_group.execute_single_async, **settings)
-            ray.get([join(rank, config._setup_torch_process_group, world_rank=rank) for rank in range(size)])
+            worker_group.execute(_join_group, backend, f"file://{os.path.join(folder, uuid.uuid4().hex)}")
 
-    @dataclass
-    class FileRendezvous(config.TorchConfig):
-        @property
-        def backend_cls(self) -> type:
-            return Backend
+        def on_shutdown(self, worker_group: Any, _: Any) -> None:
+            leaving = worker_group.execute_async(_leave_group)
+            ray.wait(leaving, num_returns=len(leaving), timeout=_LEAVING_SECONDS)
 
-    return FileRendezvous(backend)
+    def on_its_device() -> Any:
+        from ray.train.torch import config
+
+        return config.TorchConfigContextManager()
+
+    fields = {"backend": backend, "backend_cls": InFile, "train_func_context": staticmethod(on_its_device)}
+    return type("FileRendezvous", (BackendConfig,), fields)()

@@ -29,6 +29,17 @@ _OBJECT_STORE_BYTES = 1 << 30
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # What a worker needs to reach the hub and the trackers as the user does. It is passed on and never stored.
 _PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "WANDB_", "MLFLOW_")
+_LEAN = {
+    # Nobody sees an embedded Ray's metrics and events.
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    # Workers that are started ahead lack the runtime environment, and are never used.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",  # as a local run has it; at Ray's 15, any other process pushes a step aside
+}
 
 
 @dataclass(frozen=True)
@@ -116,7 +127,7 @@ def _embed(cpus: int) -> Iterator[Session]:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
-            "RAY_TRAIN_METRICS_ENABLED": "0",
+            **_LEAN,
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
             "NCCL_SOCKET_IFNAME": _LOOPBACK,
         }
@@ -130,14 +141,14 @@ def _embed(cpus: int) -> Iterator[Session]:
         # `timeout` and batch systems signal the whole group, and Ray must outlive that to save the run. Only Linux
         # still ends Ray with this process then.
         apart = private.in_new_process_groups() if sys.platform == "linux" else nullcontext()
-        with environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}), apart:
+        with environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}), apart, private.without_services():
             stack.enter_context(
                 _initialised(
                     address="local",
                     num_cpus=cpus,
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
-                    runtime_env={"env_vars": for_workers},
+                    runtime_env={"env_vars": for_workers, "worker_process_setup_hook": "raymill.process.claim"},
                     **on_loopback,
                 )
             )

@@ -190,7 +190,7 @@ class Driver:
             ),
             run_config=run,
         )
-        return private.without_helpers(trainer)
+        return private.without_helpers(private.without_autoscaling(trainer) if session.embedded else trainer)
 
     def _attempt(self) -> dict[str, Any] | BaseException:
         """The summary, or what ended the workers."""
