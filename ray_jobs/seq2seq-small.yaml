@@ -22,4 +22,4 @@ train:
   keep_checkpoints: 2
 generate:
   beams: 4
-  max_examples: 8192
+  max_examples: 512

@@ -241,6 +241,10 @@ def seq2seq(
     features: Annotated[str, Option(help="log_mel or log_cqt.")] = "log_mel",
     frames: Annotated[int, Option(help="Frames of 10 ms in a segment.")] = 127,
     bins: Annotated[int | None, Option(help="By default 512 for log_mel and 264 for log_cqt.")] = None,
+    onsets_only: Annotated[
+        bool | None,
+        Option("--onsets-only/--whole-notes", help="By default as the shards in --output are, or else whole notes."),
+    ] = None,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out bad files, and list them.")] = False,
 ) -> None:
     """Turn piano recordings and their MIDI files into TFRecord shards."""

@@ -39,10 +39,10 @@ class Evaluate(Callback):
         self._examples = val.sample(progress.eval_examples)
         # Try one example now, so that a fault in evaluation shows before the training and not after it.
         one = _shortest(val)
-        wanted = base_name(train.best_metric)
-        self._check_given(wanted, evaluate(run.trainer, one, 1, run.scoring).metrics)
+        wanted, scoring = base_name(train.best_metric), run.scoring and replace(run.scoring, wholes=None)
+        self._check_given(wanted, evaluate(run.trainer, one, 1, scoring).metrics)
         decodes = wanted != "val_loss" and wanted not in evaluate(run.trainer, one, 1, None).metrics
-        self._scoring = run.scoring if decodes or (run.scoring and run.scoring.periodic) else None
+        self._scoring = scoring if decodes or (scoring and scoring.periodic) else None
 
     def on_step(self, run: Run) -> None:
         if run.job.corpus.val and run.step < run.steps and run.step % self._every == 0:

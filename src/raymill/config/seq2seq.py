@@ -66,9 +66,11 @@ class Generate(config.Section):
     beams: Annotated[int, Field(ge=1, le=1024)] = 32
     """The width of the beam search."""
     max_tokens: Annotated[int, Field(ge=1, le=MAX_LABELS)] | None = None
-    """The most tokens for one segment; by default twice its frames."""
+    """The most tokens for one segment; by default twice its frames, and 176 more for whole notes."""
     max_examples: NonNegativeInt = 512
     """How many validation segments are decoded for `val_note_f1`."""
+    max_recordings: NonNegativeInt | None = None
+    """How many whole validation recordings are transcribed and scored at the end; by default all."""
     sample_rate: Annotated[int, Field(ge=1000, le=192_000)] | None = None
     """For audio, with a model of records that `prepare` did not write: the rate at which their frames were computed."""
     hop_length: Annotated[int, Field(ge=16, le=1 << 16)] | None = None
@@ -76,9 +78,9 @@ class Generate(config.Section):
     n_fft: Annotated[int, Field(ge=16, le=1 << 16)] | None = None
     """Likewise, the size of the FFT of a mel spectrogram."""
     note_seconds: Annotated[float, Field(ge=0.01, le=60)] = 0.25
-    """The length of each note in a MIDI file."""
+    """The length of each note, for a model of onsets alone."""
     velocity: Annotated[int, Field(ge=1, le=127)] = 80
-    """The velocity of each note in a MIDI file."""
+    """Likewise, the velocity of each note."""
 
 
 class Config(config.Config):

@@ -8,25 +8,25 @@ import numpy as np
 
 from raymill.formats import tfrecord
 from raymill.prepare import seq2seq as shards
-from raymill.sources.frames import audio
+from raymill.sources.frames import audio, notes
 from raymill.sources.frames.layout import FrameLayout
 
 PITCHES = (60, 62, 64, 65, 67, 69, 71, 72)
-LAYOUT = FrameLayout(frames=16, bins=96, features="log_mel")
+LAYOUT = FrameLayout(frames=16, bins=96, features="log_mel", whole_notes=True)
 
 
 def play(seed: int, seconds: int) -> tuple[np.ndarray, np.ndarray]:
-    """The samples of a random tune with some chords, and its pairs of (frame, pitch)."""
+    """The samples of a random tune with some chords, and its notes."""
     random, time = np.random.default_rng(seed), np.arange(audio.RATE // 2) / audio.RATE
-    samples, onsets = random.normal(0, 1e-3, seconds * audio.RATE), []
+    samples, played = random.normal(0, 1e-3, seconds * audio.RATE), []
     frames = np.cumsum(random.integers(10, 22, seconds * 10))
     for frame in frames[frames < (seconds - 0.5) * audio.FRAME_RATE].tolist():
         for pitch in random.choice(PITCHES, random.integers(1, 3), replace=False).tolist():
             phase = 2 * np.pi * 440 * 2 ** ((pitch - 69) / 12) * time
             tone = sum(np.sin(partial * phase) / partial**2 for partial in (1, 2, 3)) * np.exp(-14 * time)
-            samples[frame * audio.HOP :][: len(time)] += random.uniform(0.1, 0.25) * tone
-            onsets.append((frame, pitch))
-    return samples.astype(np.float32), np.array(onsets)
+            samples[frame * audio.HOP :][: len(time)] += (loudness := random.uniform(0.1, 0.25)) * tone
+            played.append((frame / audio.FRAME_RATE, (frame + 9) / audio.FRAME_RATE, pitch, round(400 * loudness)))
+    return samples.astype(np.float32), notes.as_notes(played)
 
 
 def write_sound(path: Path, samples: np.ndarray) -> None:

@@ -71,6 +71,11 @@ def _scores(evaluator: EvalStep, examples: Examples, group: int) -> dict[int, Sc
     return {at: evaluator.recipe.score(evaluator.model, examples.read(order[at : at + group], 0)) for at in mine}
 
 
+def _all_scores(evaluator: EvalStep, examples: Callable[[], Examples], group: int) -> list[Scores]:
+    parts = together(evaluator, lambda: _scores(evaluator, examples(), group))
+    return [scores for _, scores in sorted({at: scores for part in parts for at, scores in part.items()}.items())]
+
+
 def _loss(sums: Counter[str]) -> float:
     return sums["loss"] / sums["count"] if sums["count"] else float("nan")
 
@@ -89,12 +94,13 @@ def evaluate(evaluator: EvalStep, examples: Examples, micro_batch_size: int, sco
     metrics = {"loss": _loss(sums), **(losses if isinstance(examples, Mixture) else {}), "examples": len(examples)}
     samples: list[dict[str, Any]] = []
     if scoring and scoring.limit and (scored := examples.scorable() if isinstance(examples, Mixture) else examples):
-        scored = scored.sample(scoring.limit)
-        parts = together(evaluator, lambda: _scores(evaluator, scored, scoring.group))
-        for _, scores in sorted({at: scores for part in parts for at, scores in part.items()}.items()):
+        sample, wholes = scored.sample(scoring.limit), scoring.wholes
+        found = _all_scores(evaluator, lambda: sample, scoring.group)
+        found += _all_scores(evaluator, partial(wholes, scored), 1) if wholes else []
+        for scores in found:
             sums.update(scores.sums)
             samples += scores.samples
-        metrics["decoded_examples"] = len(scored)
+        metrics["decoded_examples"] = len(sample)
     metrics |= evaluator.recipe.metrics(dict(sums))
     shown = samples[:: -(-len(samples) // KEPT_SAMPLES) or 1]
     return Evaluation({f"val_{name}": value for name, value in metrics.items()}, shown, time.perf_counter() - began)

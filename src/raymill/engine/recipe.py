@@ -93,6 +93,8 @@ class Scoring:
     limit: int  # validation examples that are decoded, at most
     group: int  # examples per call of `Recipe.score`; fixed, so that the workers do not change the result
     periodic: bool = False  # at each evaluation, and not only at the end
+    # Joins validation examples into wholes, such as recordings. At the end, `Recipe.score` gets each of them too.
+    wholes: Callable[[Examples], Examples] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,9 @@
 """`raymill prepare seq2seq`: pairs of audio and MIDI files to TFRecord shards, one for each recording."""
 
-import unicodedata
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -20,8 +19,9 @@ from raymill.errors import BadRecords, InputError, blame, needs_extra, notify
 from raymill.formats import tfexample, tfrecord
 from raymill.formats.tfrecord import locate_records
 from raymill.prepare.framework import Preparation
-from raymill.sources.frames import audio, inventory, midi, notes
-from raymill.sources.frames.layout import DESCRIPTION, SEGMENTS, SOURCE, FrameLayout
+from raymill.prepare.maestro import SplitFile, stem
+from raymill.sources.frames import audio, events, inventory, midi, notes
+from raymill.sources.frames.layout import DESCRIPTION, NOTES, NUMBER, SEGMENTS, SOURCE, FrameLayout, described
 from raymill.sources.frames.segments import DEFAULT_FRAMES
 from raymill.storage import Location
 
@@ -44,19 +44,26 @@ class Outcome:
     problem: str | None = None
 
 
+def _labels(played: np.ndarray, layout: FrameLayout, count: int) -> list[np.ndarray]:
+    if layout.whole_notes:
+        return events.to_labels(played, layout.frames, count)
+    onsets = notes.onsets_of(played)
+    parts = np.split(onsets, np.searchsorted(onsets[:, 0], np.arange(1, count) * layout.frames))
+    return [notes.to_tokens(part - (number * layout.frames, 0)) for number, part in enumerate(parts)]
+
+
 def examples(
-    name: str, samples: np.ndarray, onsets: np.ndarray, layout: FrameLayout, **more: tfexample.Value
+    name: str, samples: np.ndarray, played: np.ndarray, layout: FrameLayout, **more: tfexample.Value
 ) -> Iterator[bytes]:
     """A record for each segment, the silent ones too."""
-    onsets = onsets[np.argsort(onsets[:, 0], kind="stable")]
-    count = max(audio.count_segments(samples, layout.frames), onsets[:, 0].max(initial=0) // layout.frames + 1)
-    parts = np.split(onsets, np.searchsorted(onsets[:, 0], np.arange(1, count) * layout.frames))
+    last = notes.onsets_of(played)[:, 0].max(initial=0)
+    count = max(audio.count_segments(samples, layout.frames), last // layout.frames + 1)
     shared: dict[str, tfexample.Value] = {DESCRIPTION: layout.as_json(), SEGMENTS: np.array([count]), **more}
     frames = (segment for block in audio.segments(samples, layout, count) for segment in block)
-    for number, (segment, part) in enumerate(zip(frames, parts, strict=True)):
-        labels = notes.to_tokens(part - (number * layout.frames, 0))
+    for number, (segment, labels) in enumerate(zip(frames, _labels(played, layout, count), strict=True)):
         own = {"inputs_embeds": segment.astype("<f4").tobytes(), "labels": labels, "recording": name}
-        yield tfexample.encode(shared | own)
+        whole = {} if number else {NOTES: played.astype("<f8").tobytes()}
+        yield tfexample.encode(shared | own | {NUMBER: np.array([number])} | whole)
 
 
 def _finished(shard: str, source: str) -> Outcome | None:
@@ -90,21 +97,16 @@ def _write(recording: Recording, layout: FrameLayout, shard: str) -> Outcome:
     source = digest((fingerprint([recording.sound, recording.score]), layout.as_json()))
     if outcome := _finished(shard, source):
         return outcome
-    (onsets, drums), samples = midi.read_onsets(recording.score.location), audio.read_sound(recording.sound.location)
-    last, seconds = onsets[:, 0].max(initial=0) / notes.FRAME_RATE, len(samples) / audio.RATE
+    (played, drums), samples = midi.read_notes(recording.score.location), audio.read_sound(recording.sound.location)
+    last, seconds = played[:, 0].max(initial=0), len(samples) / audio.RATE
     if last > seconds + notes.TOLERANCE / notes.FRAME_RATE:
         raise InputError(
             f"{recording.score.location}: has a note at {last:.2f} s, and {recording.sound.name} has {seconds:.2f} s"
         )
     origin: dict[str, tfexample.Value] = {SOURCE: source, _DRUM_NOTES: np.array([drums])}
     with storage.open_output(shard) as file:
-        tfrecord.write_records(file, examples(recording.name, samples, onsets, layout, **origin))
+        tfrecord.write_records(file, examples(recording.name, samples, played, layout, **origin))
     return Outcome(len(locate_records(shard)[1]), drum_notes=drums)
-
-
-def _stem(name: str) -> str:
-    """Without extension, and without regard to case or to how the file system spells an accent."""
-    return unicodedata.normalize("NFC", name.rpartition(".")[0]).casefold()
 
 
 def _find(option: str, location: str, suffixes: tuple[str, ...]) -> list[DataFile]:
@@ -115,12 +117,12 @@ def _find(option: str, location: str, suffixes: tuple[str, ...]) -> list[DataFil
 def _beside(sounds: Sequence[DataFile]) -> list[DataFile]:
     """The MIDI files of the recordings that a file's name or a glob has chosen."""
     start = len(sounds[0].location) - len(sounds[0].name)
-    wanted = {_stem(sound.location) for sound in sounds}
+    wanted = {stem(sound.location) for sound in sounds}
     near = [
         DataFile(file.location, file.size, file.modified_ns, file.location[start:])
         for folder in sorted({storage.parent(sound.location) for sound in sounds})
         for file in storage.list_files(folder, recursive=False)
-        if _stem(file.location) in wanted
+        if stem(file.location) in wanted
     ]
     return data_files.with_suffix(near, midi.SUFFIXES)
 
@@ -128,7 +130,7 @@ def _beside(sounds: Sequence[DataFile]) -> list[DataFile]:
 def _by_name(files: Sequence[DataFile]) -> dict[str, DataFile]:
     named: dict[str, list[DataFile]] = defaultdict(list)
     for file in files:
-        named[_stem(file.name)].append(file)
+        named[stem(file.name)].append(file)
     for first, *others in named.values():
         if others:
             raise InputError(f"{first.location} and {others[0].location} are the same recording; keep one")
@@ -149,12 +151,30 @@ def _pairs(sounds_at: str, scores_at: str | None) -> tuple[list[Recording], list
     return [Recording(sound.name.rpartition(".")[0], sound, scores[name]) for name, sound in paired.items()], lonely
 
 
-def _layout(features: str, frames: int, bins: int | None) -> FrameLayout:
+def _in_splits(recordings: list[Recording], split_file: SplitFile) -> tuple[list[Recording], list[str]]:
+    """The recordings under the name of their split, and a message for each that has none."""
+    splits = split_file.splits_of([item.sound.location for item in recordings])
+    pairs = list(zip(recordings, splits, strict=True))
+    unlisted = [f"{item.sound.location}: {split_file.location} gives it no split" for item, split in pairs if not split]
+    return [replace(item, name=f"{split}/{item.name}") for item, split in pairs if split], unlisted
+
+
+def _has_onset_shards(output: str) -> bool:
+    """Runs may rest on them, so they are not replaced unless that is asked for."""
+    files = data_files.list_files(output) if storage.is_folder(output) else []
+    for file in (file for file in files if tfrecord.has_record_name(file.name)):
+        with suppress(InputError, StopIteration), closing(tfrecord.read_records(file.location)) as records:
+            if layout := described(tfexample.decode(next(records))):
+                return not layout.whole_notes
+    return False
+
+
+def _layout(features: str, frames: int, bins: int | None, whole_notes: bool) -> FrameLayout:
     if features not in _DEFAULT_BINS:
         raise InputError(f"--features: choose {' or '.join(_DEFAULT_BINS)}, not {features!r}")
     if not 1 <= frames <= MAX_FRAMES:
         raise InputError(f"--frames: should be 1 to {MAX_FRAMES:,}, not {frames}")
-    layout = FrameLayout(frames, _DEFAULT_BINS[features] if bins is None else bins, features)  # type: ignore[arg-type]
+    layout = FrameLayout(frames, _DEFAULT_BINS[features] if bins is None else bins, features, None, whole_notes)  # type: ignore[arg-type]
     with blame("--bins"):
         audio.check_layout(layout)
     return layout
@@ -222,12 +242,17 @@ def prepare_seq2seq(
     features: str = "log_mel",
     frames: int = DEFAULT_FRAMES,
     bins: int | None = None,
+    onsets_only: bool | None = None,
     skip_bad: bool = False,
 ) -> dict[str, int]:
     """Writes the shards that are missing or out of date, and returns counts of what the folder then holds."""
     with needs_extra("audio"):
         import mido  # noqa: F401
         import soundfile  # noqa: F401
-    layout = _layout(features, frames, bins)
+    output = storage.resolve(output)
+    layout = _layout(features, frames, bins, not (_has_onset_shards(output) if onsets_only is None else onsets_only))
     recordings, problems = _pairs(storage.resolve(audio), None if midi is None else storage.resolve(midi))
-    return _Seq2Seq(recordings, problems, layout, storage.resolve(output), skip_bad).run()
+    if split_file := SplitFile.near([file.location for item in recordings for file in (item.sound, item.score)]):
+        recordings, unlisted = _in_splits(recordings, split_file)
+        problems += unlisted
+    return _Seq2Seq(recordings, problems, layout, output, skip_bad).run()

@@ -23,7 +23,7 @@ from raymill.formats.tfrecord import has_record_name
 from raymill.models.t5 import decoding, generation, weights
 from raymill.models.t5.model import Transcriber, has_projection
 from raymill.ops.segments import on_grid
-from raymill.sources.frames import audio, corpus, notes, segments
+from raymill.sources.frames import audio, corpus, notes, recordings, segments
 from raymill.sources.frames.layout import Segment
 
 
@@ -34,6 +34,7 @@ class Seq2Seq(Recipe[Config, Transcriber]):
         "val_token_error_rate": Goal("min"),
         **{f"val_{name}": Goal("max") for name in ("accuracy", "note_f1", "precision", "recall")},
     }
+    validation_keys = (*Recipe.validation_keys, "generate.max_recordings")
 
     @override
     def index(self, indexer: Indexer) -> Corpus:
@@ -76,26 +77,30 @@ class Seq2Seq(Recipe[Config, Transcriber]):
 
     @override
     def show(self, assets: Path, example: Segment) -> str:
-        layout, (frames, labels) = weights.read_features(str(assets))[0], example
+        layout, (frames, labels, _) = weights.read_features(str(assets))[0], example
         text = f"{layout.features} frames from {frames.min():.3g} to {frames.max():.3g} ⟦{' '.join(map(str, labels))}⟧"
-        return text if layout.vocab_size else f"{text}: {notes.spell(notes.from_tokens(labels, layout.frames))}"
+        return text if layout.vocab_size else f"{text}: {notes.spell(layout.onsets(labels))}"
 
     @override
     def scoring(self, assets: Path) -> Scoring:
         settings = self.config.generate
-        return Scoring(settings.max_examples, decoding.group_size(settings), periodic=True)
+        wholes = partial(_recordings, settings.max_recordings)
+        return Scoring(settings.max_examples, decoding.group_size(settings), periodic=True, wholes=wholes)
 
     @override
-    def score(self, model: Transcriber, examples: list[Segment]) -> Scores:
+    def score(self, model: Transcriber, examples: list[Any]) -> Scores:
+        if isinstance(whole := examples[0], recordings.Recording):
+            heard = generation.transcribe(model, whole.frames(), self.config.generate)
+            return Scores(recordings.score(whole.notes(), heard))
         results = decoding.transcribe(model, np.stack([segment.frames for segment in examples]), self.config.generate)
         sums: Counter[str] = Counter()
         samples: list[dict[str, Any]] = []
-        for tokens, (_, labels) in zip(results, examples, strict=True):
+        for tokens, (_, labels, _) in zip(results, examples, strict=True):
             if model.layout.vocab_size:
                 sums.update(edits=Levenshtein.distance(tokens, labels.tolist()), decoded_labels=len(labels))
                 samples.append({"reference": " ".join(map(str, labels)), "result": " ".join(map(str, tokens))})
                 continue
-            played, heard = (notes.from_tokens(side, model.layout.frames) for side in (labels, tokens))
+            played, heard = model.layout.onsets(labels), model.layout.onsets(tokens)
             sums.update(matches=notes.count_matches(played, heard), played=len(played), heard=len(heard))
             roll = {"x": "frame", "y": "pitch", "series": {"reference": played.tolist(), "result": heard.tolist()}}
             samples.append({"reference": notes.spell(played), "result": notes.spell(heard), "plot": roll})
@@ -105,7 +110,7 @@ class Seq2Seq(Recipe[Config, Transcriber]):
     def metrics(self, sums: Mapping[str, float]) -> dict[str, float]:
         found = notes.scores(sums["matches"], sums["played"], sums["heard"]) if "matches" in sums else {}
         errors = {"token_error_rate": sums["edits"] / sums["decoded_labels"]} if "edits" in sums else {}
-        return {"accuracy": sums["right"] / sums["count"], **found, **errors}
+        return {"accuracy": sums["right"] / sums["count"], **found, **recordings.means(sums), **errors}
 
     @override
     def generate(self, model: Transcriber, inputs: Sequence[str], output: str | None) -> Iterator[str]:
@@ -124,3 +129,7 @@ class Seq2Seq(Recipe[Config, Transcriber]):
     @override
     def demo(cls, folder: Path) -> dict[str, Any]:
         return demo.write(folder)
+
+
+def _recordings(most: int | None, examples: Examples) -> Examples:
+    return recordings.Recordings(examples).sample(most)

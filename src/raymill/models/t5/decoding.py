@@ -143,6 +143,6 @@ def transcribe(model: Transcriber, frames: np.ndarray, settings: Generate) -> li
     for at in range(0, len(frames), size):
         group = torch.tensor(frames[at : at + size], device=device)
         start = torch.full((len(group),), layout.pad, device=device)
-        limit = settings.max_tokens or 2 * layout.frames
+        limit = settings.max_tokens or layout.max_tokens
         found += _beam_search(_Decoder(model, group), start, settings.beams, limit, EOS)
     return found

@@ -15,7 +15,7 @@ from raymill.errors import InputError, blame, notify
 from raymill.formats import tfexample, tfrecord
 from raymill.models.t5 import decoding
 from raymill.models.t5.model import Transcriber
-from raymill.sources.frames import audio, midi, notes
+from raymill.sources.frames import audio, events, midi, notes
 from raymill.sources.frames.layout import Decoder, FrameLayout
 
 
@@ -32,11 +32,15 @@ def sound_settings(known: audio.Spectrogram | None, layout: FrameLayout, keys: G
     return known
 
 
-def _onsets(model: Transcriber, samples: np.ndarray, settings: Generate, sound: audio.Spectrogram) -> np.ndarray:
-    """Pairs of (frame, pitch)."""
-    frames, segments = model.layout.frames, chain.from_iterable(audio.segments(samples, model.layout, settings=sound))
-    found = enumerate(_in_groups(model, segments, settings))
-    return np.concatenate([np.add(notes.from_tokens(tokens, frames), (number * frames, 0)) for number, tokens in found])
+def transcribe(
+    model: Transcriber, segments: Iterator[np.ndarray], settings: Generate, frame_rate: float = notes.FRAME_RATE
+) -> np.ndarray:
+    """The notes of a whole recording."""
+    frames, found = model.layout.frames, _in_groups(model, segments, settings)
+    if model.layout.whole_notes:
+        return events.to_notes(found, frames, frame_rate)
+    onsets = [np.add(notes.from_tokens(tokens, frames), (number * frames, 0)) for number, tokens in enumerate(found)]
+    return notes.from_onsets(np.concatenate(onsets), settings.note_seconds, settings.velocity, frame_rate)
 
 
 def _targets(files: Sequence[DataFile], output: str | None) -> list[str]:
@@ -72,10 +76,11 @@ def to_midi_files(model: Transcriber, inputs: Sequence[str], output: str | None,
         )
     files = [file for path in inputs for file in find_files(storage.resolve(path), audio.SUFFIXES)]
     for file, target in zip(files, _targets(files, output), strict=True):
-        onsets = _onsets(model, audio.read_sound(file.location, sound.sample_rate, notify), settings, sound)
-        frame_rate = sound.sample_rate / sound.hop
-        storage.write_bytes(target, midi.to_midi(onsets, settings.note_seconds, settings.velocity, frame_rate))
-        yield f"{target}: {len(onsets):,} notes"
+        samples = audio.read_sound(file.location, sound.sample_rate, notify)
+        segments = chain.from_iterable(audio.segments(samples, model.layout, settings=sound))
+        heard = transcribe(model, segments, settings, sound.sample_rate / sound.hop)
+        storage.write_bytes(target, midi.to_midi(heard))
+        yield f"{target}: {len(heard):,} notes"
 
 
 def _frames(location: str, decoder: Decoder) -> Iterator[np.ndarray]:

@@ -87,7 +87,7 @@ def save(model: Transcriber, folder: Path, config: Config) -> None:
         safetensors.torch.save_file(own, folder / name, {"format": "pt"})
     layout, generate = model.layout, config.generate
     tokens = {"eos_token_id": EOS, "pad_token_id": layout.pad, "decoder_start_token_id": layout.pad}
-    search = {"num_beams": generate.beams, "max_new_tokens": generate.max_tokens or 2 * layout.frames}
+    search = {"num_beams": generate.beams, "max_new_tokens": generate.max_tokens or layout.max_tokens}
     storage.write_json(str(folder / "config.json"), _t5_config(model.shape, layout) | tokens)
     storage.write_json(str(folder / "generation_config.json"), search | tokens)
     write_features(

@@ -11,15 +11,17 @@ from pydantic import TypeAdapter
 from raymill.config.seq2seq import MAX_LABELS
 from raymill.errors import InputError
 from raymill.formats import tfexample
-from raymill.sources.frames import notes
+from raymill.sources.frames import events, notes
 
-FORMAT = 1
+FORMAT = 2
 # The feature in which `prepare` describes a record, so that a shard means the same wherever it is copied.
 DESCRIPTION = "raymill"
 # The feature in which `prepare` says how many records the recording has.
 SEGMENTS = "segments"
 # The feature that stands for the files and options from which `prepare` made the recording.
 SOURCE = "source"
+# A record's number in its recording, and in the first record all the notes, against which a transcription is scored.
+NUMBER, NOTES = "segment", "notes"
 # Power and magnitude are put on a log scale, as log(value + FLOOR).
 FLOOR = 1e-6
 
@@ -32,21 +34,35 @@ class FrameLayout:
     bins: int
     features: Scaled  # as the model is given them
     vocab_size: int | None = None  # None for piano notes
+    whole_notes: bool = False  # the tokens are those of `events`, and not onsets alone
 
     @property
     def tokens(self) -> int:
-        return self.vocab_size or notes.vocab_size(self.frames)
+        return self.vocab_size or (events if self.whole_notes else notes).vocab_size(self.frames)
 
     @property
     def pad(self) -> int:
         """Also the token with which the decoder starts."""
         return self.tokens - 1
 
+    @property
+    def max_tokens(self) -> int:
+        """Of a decoded segment, by default. Lifting the pedal can end a note on each key that it has held."""
+        return 2 * self.frames + (2 * notes.KEYS if self.whole_notes else 0)
+
+    def onsets(self, tokens: events.Tokens) -> np.ndarray:
+        return (events.onsets if self.whole_notes else notes.from_tokens)(tokens, self.frames)
+
     def __str__(self) -> str:
-        return f"{self.frames} frames of {self.bins} {self.features} bins, for {self.tokens:,} tokens"
+        labels = "" if self.vocab_size else " of whole notes" if self.whole_notes else " of onsets"
+        return f"{self.frames} frames of {self.bins} {self.features} bins, for {self.tokens:,} tokens{labels}"
 
     def as_json(self, **more: Any) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self), **more}).encode()
+        """In the oldest format that holds it, since `prepare` redoes a shard whose description differs."""
+        values = {"format": FORMAT if self.whole_notes else 1, **asdict(self), **more}
+        if not self.whole_notes:
+            del values["whole_notes"]
+        return json.dumps(values).encode()
 
 
 _LAYOUT = TypeAdapter(FrameLayout)
@@ -63,9 +79,26 @@ def read_layout(text: bytes) -> tuple[FrameLayout, dict[str, Any]]:
         raise InputError("raymill's description of the features is damaged") from error
 
 
+class Place(NamedTuple):
+    """Where a record of `prepare` lies in its recording."""
+
+    recording: bytes
+    number: int
+    total: int
+    notes: bytes  # in the first record
+
+
+def _place(features: dict[str, Any]) -> Place | None:
+    match [list(features.get(name, ())) for name in (DESCRIPTION, "recording", NUMBER, SEGMENTS, NOTES)]:
+        case [[_], [bytes(recording)], [np.integer() as number], [np.integer() as total], played] if number < total:
+            return Place(recording, int(number), int(total), b"".join(played))
+    return None
+
+
 class Segment(NamedTuple):
     frames: np.ndarray  # [frames, bins], on a log scale if the record holds power or magnitude
     labels: np.ndarray  # up to and with the end token
+    place: Place | None = None
 
 
 def _feature(features: dict[str, Any], name: str, key: str) -> Any:
@@ -94,7 +127,7 @@ class Decoder:
         return self.segment(tfexample.decode(content))
 
     def segment(self, features: dict[str, Any]) -> Segment:
-        return Segment(self.frames(features), self._labels(features))
+        return Segment(self.frames(features), self._labels(features), _place(features))
 
     def frames(self, features: dict[str, Any]) -> np.ndarray:
         layout, name = self.layout, self.inputs_feature

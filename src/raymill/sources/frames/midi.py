@@ -1,6 +1,11 @@
-"""MIDI files as onsets, and onsets as MIDI files."""
+"""MIDI files as notes, and notes as MIDI files."""
 
 import io
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
@@ -8,7 +13,7 @@ import numpy as np
 
 from raymill import storage
 from raymill.errors import InputError, blame, needs_extra
-from raymill.sources.frames.notes import FRAME_RATE, KEYS, LOWEST_PITCH
+from raymill.sources.frames.notes import KEYS, LOWEST_PITCH, as_notes
 
 SUFFIXES = (".mid", ".midi")
 MAX_BYTES = 16 << 20
@@ -16,6 +21,8 @@ _DRUMS = 9
 # At the default of two beats a second, a tick is a millisecond.
 _TICKS_PER_BEAT = 500
 _SET_TEMPO = 0x51
+_SUSTAIN, _PRESSED = 64, 64  # the pedal's controller, and the least value at which it is down
+_SHORTEST = 0.001  # mir_eval refuses a note without length
 
 
 def _parse(mido: Any, content: bytes) -> Any:
@@ -33,13 +40,49 @@ def _parse(mido: Any, content: bytes) -> Any:
         return mido.MidiFile(file=io.BytesIO(b"".join(chunks)), clip=True)
 
 
-def read_onsets(location: str) -> tuple[np.ndarray, int]:
-    """Pairs of (frame, pitch) over all tracks, and the count of drum notes, which are left out."""
+@dataclass
+class _Channel:
+    """One instrument's keys and sustain pedal."""
+
+    played: list[list[float]] = field(default_factory=list)  # as rows of notes, which end when their key rises
+    down: dict[int, list[list[float]]] = field(default_factory=lambda: defaultdict(list))
+    pedal: list[tuple[float, bool]] = field(default_factory=list)  # (time, whether it is lifted)
+
+    def strike(self, now: float, pitch: int, velocity: int) -> None:
+        self.played.append([now, math.inf, pitch, velocity])
+        self.down[pitch].append(self.played[-1])
+
+    def release(self, now: float, pitch: int) -> None:
+        # Some files strike a key again before they release it at the same tick. That ends only the earlier note.
+        ended = [note for note in self.down[pitch] if note[0] < now] or self.down[pitch]
+        self.down[pitch] = self.down[pitch][len(ended) :]
+        for note in ended:
+            note[1] = now
+
+    def sounding(self, last: float) -> Iterator[tuple[float, ...]]:
+        """A note whose key rises under the pedal lasts until the pedal does, or the key is struck under it again."""
+        pedal = sorted(self.pedal)
+        lifts = [*(time for time, lifted in pedal if lifted), math.inf]
+
+        def is_pressed(time: float) -> bool:
+            return bool(count := bisect_right(pedal, (time, True))) and not pedal[count - 1][1]
+
+        next_strike = dict[float, float]()
+        for start, end, pitch, velocity in reversed(self.played):
+            end = min(lifts[bisect_right(lifts, end)] if end < last and is_pressed(end) else end, last)
+            if (limit := next_strike.get(pitch, math.inf)) > start:
+                yield start, max(min(end, limit), start + _SHORTEST), pitch, velocity
+            if is_pressed(start):
+                next_strike[pitch] = start
+
+
+def read_notes(location: str) -> tuple[np.ndarray, int]:
+    """The notes of all tracks as they sound, and the count of drum notes, which are left out."""
     with needs_extra("audio"):
         import mido
     if (size := storage.stat(location).size) > MAX_BYTES:
         raise InputError(f"{location}: has {size:,} bytes, and a MIDI file may have {MAX_BYTES:,}")
-    content, onsets, drums, seconds = storage.read_bytes(location), [], 0, 0.0
+    content, channels, now, last = storage.read_bytes(location), defaultdict[int, _Channel](_Channel), 0.0, 0.0
     causes = (OSError, ValueError, LookupError, TypeError, OverflowError)
     with blame(f"{location}: not readable as MIDI", *causes):
         try:
@@ -49,31 +92,34 @@ def read_onsets(location: str) -> tuple[np.ndarray, int]:
         if song.ticks_per_beat <= 0:
             raise InputError("its time is not counted in beats")
         for message in song:
-            seconds += message.time
+            now += message.time
             if message.type == "note_on" and message.velocity:
-                drums += message.channel == _DRUMS
-                onsets += [(seconds, message.note)] * (message.channel != _DRUMS)
-    for seconds, pitch in onsets:
+                channels[message.channel].strike(now, message.note, message.velocity)
+            elif message.type in ("note_on", "note_off"):
+                channels[message.channel].release(now, message.note)
+            elif message.is_cc(_SUSTAIN):
+                channels[message.channel].pedal.append((now, message.value < _PRESSED))
+            else:
+                continue
+            last = now
+    drums = len(channels.pop(_DRUMS, _Channel()).played)
+    notes = as_notes(note for channel in channels.values() for note in channel.sounding(last))
+    for start, _, pitch, _ in notes.tolist():
         if not LOWEST_PITCH <= pitch < LOWEST_PITCH + KEYS:
-            raise InputError(f"{location}: the note at {seconds:.2f} s has pitch {pitch}, and a piano has 21 to 108")
-    frames = [(min(round(seconds * FRAME_RATE), 1 << 60), pitch) for seconds, pitch in onsets]
-    return np.array(frames, np.int64).reshape(-1, 2), drums
+            raise InputError(f"{location}: the note at {start:.2f} s has pitch {pitch:.0f}, and a piano has 21 to 108")
+    return notes, drums
 
 
-def to_midi(onsets: np.ndarray, note_seconds: float, velocity: int, frame_rate: float = FRAME_RATE) -> bytes:
-    """A note for each pair of (frame, pitch). It ends early where its key is struck again."""
+def to_midi(notes: np.ndarray) -> bytes:
     with needs_extra("audio"):
         import mido
-    events, next_strike = [], dict[int, int]()
-    for frame, pitch in sorted(set(map(tuple, onsets.tolist())), reverse=True):
-        start = round(frame * 1000 / frame_rate)
-        stop = start + round(note_seconds * 1000)
-        events += [(start, velocity, pitch), (min(stop, next_strike.get(pitch, stop)), 0, pitch)]
-        next_strike[pitch] = start
+    events = []
+    for start, end, pitch, velocity in np.rint(notes * (1000, 1000, 1, 1)).astype(np.int64).tolist():
+        events += [(start, velocity, pitch), (end, 0, pitch)] * (end > start)
     track, now = mido.MidiTrack(), 0
-    for tick, strength, pitch in sorted(events):
+    for tick, velocity, pitch in sorted(events):
         track.append(
-            mido.Message("note_on" if strength else "note_off", note=pitch, velocity=strength, time=tick - now)
+            mido.Message("note_on" if velocity else "note_off", note=pitch, velocity=velocity, time=tick - now)
         )
         now = tick
     content = io.BytesIO()

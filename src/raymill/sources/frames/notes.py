@@ -1,6 +1,9 @@
-"""Piano notes as tokens, and how many of them a transcription gets right."""
+"""Piano notes, their onsets as tokens, and how many onsets a transcription gets right.
 
-from collections.abc import Sequence
+`notes` are rows of (start, end, pitch, velocity), in seconds, and `onsets` are rows of (frame, pitch).
+"""
+
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,6 +12,24 @@ KEYS = 88
 LOWEST_PITCH = 21
 FRAME_RATE = 100  # frames a second in what `prepare` writes
 TOLERANCE = 5  # frames, either way
+
+
+def as_notes(rows: Iterable[tuple[float, ...]]) -> np.ndarray:
+    return np.array(sorted(rows), np.float64).reshape(-1, 4)
+
+
+def onsets_of(notes: np.ndarray) -> np.ndarray:
+    return np.rint(notes[:, [0, 2]] * (FRAME_RATE, 1)).astype(np.int64)
+
+
+def from_onsets(onsets: np.ndarray, seconds: float, velocity: int, frame_rate: float = FRAME_RATE) -> np.ndarray:
+    """Notes of one length and velocity. One ends early where its key is struck again."""
+    rows, next_strike = [], dict[int, float]()
+    for frame, pitch in sorted(set(map(tuple, onsets.tolist())), reverse=True):
+        start = frame / frame_rate
+        rows.append((start, min(start + seconds, next_strike.get(pitch, np.inf)), pitch, velocity))
+        next_strike[pitch] = start
+    return as_notes(rows)
 
 
 def vocab_size(frames: int) -> int:

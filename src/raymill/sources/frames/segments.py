@@ -60,7 +60,8 @@ def _implied(data: Data, known: FrameLayout | None, content: memoryview) -> Fram
             f"of 1 to {MAX_BINS:,} float32 values"
         )
     kind = data.features or (own.features if own else "cqt" if bins == _CQT_BINS else "mel_power")
-    return FrameLayout(frames, bins, _SCALED.get(kind) or kind, data.vocab_size or (known and known.vocab_size))  # type: ignore[arg-type]
+    vocab_size = data.vocab_size or (known and known.vocab_size)
+    return FrameLayout(frames, bins, _SCALED.get(kind) or kind, vocab_size, bool(own and own.whole_notes))  # type: ignore[arg-type]
 
 
 def decoder_for(layout: FrameLayout, data: Data) -> Decoder:
