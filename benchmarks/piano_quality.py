@@ -39,7 +39,9 @@ def notes_of(file: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Intervals, frequencies and velocities, with the sustain pedal applied."""
     (piano,) = pretty_midi.PrettyMIDI(str(file)).instruments
     notes = sorted(piano.notes, key=lambda note: note.start)
-    events = [(c.time, PEDAL_DOWN if c.value >= 64 else PEDAL_UP, None) for c in piano.control_changes if c.number == 64]
+    events = [
+        (c.time, PEDAL_DOWN if c.value >= 64 else PEDAL_UP, None) for c in piano.control_changes if c.number == 64
+    ]
     events += [event for note in notes for event in ((note.start, STRIKE, note), (note.end, RELEASE, note))]
     sounding, pressed = [], False
     for time, kind, note in sorted(events, key=lambda event: event[:2]):

@@ -4,6 +4,7 @@ import shutil
 from pydoc_data.topics import topics
 from zipfile import ZipFile
 
+import encoders
 import regression
 import tiny
 import tiny_codecs
@@ -89,18 +90,22 @@ def lora(folder, configs):
 
 
 def distill(folder, configs):
-    distill_demo.write_teacher(folder / "Xenova/all-MiniLM-L6-v2", width=24)
+    encoders.write(folder / "sentence-transformers/all-MiniLM-L6-v2", "bert")
     for seed, name in enumerate(("sentences.txt", "lines.txt")):
         (folder / name).write_text("\n".join(distill_demo.sentences(40, seed)))
-    return SHORT, ["runs/distill/model/bert.student.int8.onnx", "data/other/dataset.json"]
+    return SHORT, [
+        "runs/distill/model/bert.student.int8.onnx",
+        "runs/distill/export/modules.json",
+        "data/other/dataset.json",
+    ]
 
 
 def seq2seq(folder, configs):
     (folder / "recordings").mkdir()
     for seed in range(2):
-        samples, onsets = seq2seq_demo.play(seed, 1)
+        samples, notes = seq2seq_demo.play(seed, 1)
         seq2seq_demo.write_sound(folder / f"recordings/{seed}.wav", samples)
-        (folder / f"recordings/{seed}.mid").write_bytes(midi.to_midi(onsets, 0.1, 64))
+        (folder / f"recordings/{seed}.mid").write_bytes(midi.to_midi(notes))
     shutil.copy(folder / "recordings/0.wav", folder / "take.wav")
     return SHORT, ["take.mid"]
 

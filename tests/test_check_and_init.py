@@ -25,6 +25,7 @@ SCHEMAS = {name: recipes.find(name).schema for name in recipes.BUILT_IN}
 def test_a_starter_config_holds_the_defaults(recipe, tmp_path):
     (file := tmp_path / "c.yaml").write_text(text := reference.starter(recipe, SCHEMAS[recipe]))
     bare = {"recipe": recipe, "output": f"runs/{recipe}", "data": {"path": "data"}}
+    bare |= {"model": {"teacher_layers": [0, -1]}} if recipe == "distill" else {}
     assert load_recipe(file).config == load_recipe(bare).config
     assert len(text.splitlines()) < 60
 

@@ -192,7 +192,10 @@ def distill(
         int | None, Option(help="Of a transformers model: 0 is the embeddings, -1 (the default) the last.")
     ] = None,
     max_tokens: Annotated[int, Option(help="A longer text is split, after a sentence or else between words.")] = 256,
-    max_vocab: Annotated[int, Option(help="The student's tokens, most frequent first; 0 for every token seen.")] = 0,
+    max_vocab: Annotated[
+        int | None,
+        Option(help="The student's tokens, most frequent first: 0 for those seen, and -1 (the default) for all."),
+    ] = None,
     reuse_token_map: Annotated[
         str | None, Option(metavar="DIR", help="Take the token map of this data set or run.")
     ] = None,
@@ -216,7 +219,7 @@ def distill(
     engine: Engine = "auto",
     device: Device = "auto",
 ) -> None:
-    """Run a BERT teacher over a corpus, and store its vectors."""
+    """Run a teacher over a corpus, and store its vectors."""
     options = dict(locals())
     from raymill.prepare.distill.command import prepare_distill
 

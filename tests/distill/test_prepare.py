@@ -296,7 +296,7 @@ def test_a_teacher_with_other_inputs_exits_2_and_leaves_the_folder_usable(teache
         (lambda t: (t / "vocab.txt").write_text(""), {}, r"vocab\.txt is empty"),
         (lambda t: (t / "vocab.txt").write_text("[PAD]\nfox\n"), {}, r"has no \[UNK\]"),
         (lambda t: (t / "vocab.txt").write_text("x\n" * 99 + "\n".join(demo.TOKENS)), {}, "fails on a batch"),
-        (lambda t: (t / "tokenizer.json").write_text('{"model": {"type": "BPE"}}'), {}, "no WordPiece"),
+        (lambda t: (t / "tokenizer.json").write_text('{"model": {"type": "BPE"}}'), {}, "--teacher: cannot load"),
         (lambda t: None, {"layer": 1}, "--layer: .* is an ONNX file"),
         (lambda t: None, {"max_vocab": 4}, "--max-vocab"),
         (lambda t: None, {"replace": ["+"]}, "--replace"),

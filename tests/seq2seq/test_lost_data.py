@@ -24,10 +24,10 @@ EACH = 7  # records in one second
 
 
 def write_pair(stem, seed=0):
-    samples, onsets = demo.play(seed, 1)
+    samples, notes = demo.play(seed, 1)
     stem.parent.mkdir(parents=True, exist_ok=True)
     demo.write_sound(stem.with_suffix(".wav"), samples)
-    stem.with_suffix(".mid").write_bytes(midi.to_midi(onsets, 0.1, 64))
+    stem.with_suffix(".mid").write_bytes(midi.to_midi(notes))
 
 
 @pytest.fixture
@@ -165,7 +165,7 @@ def test_a_midi_time_beyond_any_float_is_refused(tmp_path):
     track = b"\xff" * 200 + b"\x00\x90\x3c\x40"
     (tmp_path / "a.mid").write_bytes(b"MThd\0\0\0\6\0\0\0\1\0\x60MTrk" + len(track).to_bytes(4) + track)
     with pytest.raises(InputError, match="not readable as MIDI"):
-        midi.read_onsets(str(tmp_path / "a.mid"))
+        midi.read_notes(str(tmp_path / "a.mid"))
 
 
 def test_an_mp3_file_is_read_to_its_end_or_refused(tmp_path):

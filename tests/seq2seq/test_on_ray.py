@@ -9,6 +9,7 @@ from support import assert_same_curve
 
 import raymill
 from raymill.formats import tfexample
+from raymill.sources.frames.recordings import SCORES
 
 pytestmark = pytest.mark.slow
 
@@ -24,6 +25,14 @@ def test_two_workers_give_the_local_curve_and_f1(ray_session, transcriber, tmp_p
     assert_same_curve(tmp_path / "ray", tmp_path / "local")
     assert spread["val_note_f1"] == local["val_note_f1"] > 0.5
     assert spread["val_decoded_examples"] == 75
+
+
+def test_two_workers_give_the_local_scores_of_whole_recordings(ray_session, transcriber, tmp_path):
+    keys = [f"model.init_from={transcriber[0]}", "train.max_steps=1", "train.lr=1e-9", f"output={tmp_path / 'ray'}"]
+    spread = raymill.train(transcriber[0] / "config.yaml", [*keys, "scale.engine=ray", "scale.workers=2"])
+    local = raymill.evaluate(tmp_path / "ray")
+    assert spread["val_recordings"] == 2
+    assert [spread[f"val_{name}"] for name in SCORES] == pytest.approx([local[f"val_{name}"] for name in SCORES])
 
 
 def test_read_tfrecords_splits_a_large_file_and_loses_nothing(ray_session, tmp_path, monkeypatch):

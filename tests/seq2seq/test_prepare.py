@@ -28,12 +28,12 @@ from raymill.sources.frames.layout import FrameLayout
 
 def write_pair(folder, name, seed, suffix=".wav"):
     """Two seconds of a tune and two of silence, in stereo at 44.1 kHz."""
-    samples, onsets = demo.play(seed, 2)
+    samples, played = demo.play(seed, 2)
     loud = soxr.resample(np.pad(samples, (0, len(samples))), audio.RATE, 44_100)
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(folder / f"{name}{suffix}", np.stack([loud * 1.2, loud * 0.8], 1), 44_100)
-    (folder / f"{name}.mid").write_bytes(midi.to_midi(onsets, 0.1, 64))
-    return onsets
+    (folder / f"{name}.mid").write_bytes(midi.to_midi(played))
+    return notes.onsets_of(played)
 
 
 def records_of(shard):
@@ -42,7 +42,7 @@ def records_of(shard):
 
 def test_the_command_writes_librosas_frames_and_every_note(tmp_path):
     onsets = write_pair(tmp_path / "raw", "2004/Étude no.1", seed=1, suffix=".FLAC")
-    result = command("prepare", "seq2seq", "--audio", tmp_path / "raw", "--output", tmp_path / "out")
+    result = command("prepare", "seq2seq", "--audio", tmp_path / "raw", "--output", tmp_path / "out", "--onsets-only")
     assert "4 segments of 1 recordings" in result.stdout, result.stderr
     records = records_of(tmp_path / "out/2004/Étude no.1.tfrecord")
     found = [notes.from_tokens(item["labels"], 127) + np.array([127 * at, 0]) for at, item in enumerate(records)]
@@ -99,17 +99,17 @@ def test_tempo_changes_tracks_and_drums(tmp_path):
     tempo = mido.MidiTrack([mido.MetaMessage("set_tempo", tempo=250_000, time=480)])
     keys = mido.MidiTrack([mido.Message(**strike, time=960), mido.Message("note_on", note=60, velocity=0, time=10)])
     mido.MidiFile(tracks=[tempo, keys, mido.MidiTrack([mido.Message(**strike, channel=9)])]).save(tmp_path / "a.mid")
-    onsets, drums = midi.read_onsets(str(tmp_path / "a.mid"))
-    assert (onsets.tolist(), drums) == ([[75, 60]], 1)
+    played, drums = midi.read_notes(str(tmp_path / "a.mid"))
+    assert (notes.onsets_of(played).tolist(), drums) == ([[75, 60]], 1)
 
 
 @settings(max_examples=200)
 @given(st.integers(0, 60), st.integers(0, 4), st.binary(max_size=4))
 def test_a_mangled_midi_file_is_read_or_refused(tmp_path_factory, at, removed, added):
-    path, content = tmp_path_factory.getbasetemp() / "mangled.mid", midi.to_midi(demo.play(0, 1)[1], 0.1, 64)
+    path, content = tmp_path_factory.getbasetemp() / "mangled.mid", midi.to_midi(demo.play(0, 1)[1])
     path.write_bytes(content[:at] + added + content[at + removed :])
     try:
-        assert midi.read_onsets(str(path))[0].shape[1] == 2
+        assert midi.read_notes(str(path))[0].shape[1] == 4
     except InputError as error:
         assert str(error).startswith(str(path))
 
@@ -122,8 +122,8 @@ def test_a_mangled_midi_file_is_read_or_refused(tmp_path_factory, at, removed, a
         ("a.flac", b"", "are the same recording"),
         ("a.wav", b"not sound", "a.wav: not readable as audio"),
         ("a.mid", b"", "a.mid: not readable as MIDI"),
-        ("a.mid", midi.to_midi(np.array([[5, 12]]), 0.1, 64), "has pitch 12"),
-        ("a.mid", midi.to_midi(np.array([[500, 60]]), 0.1, 64), "has a note at 5.00 s, and a.wav has 4.00 s"),
+        ("a.mid", midi.to_midi(np.array([[0, 1, 12, 64]])), "has pitch 12"),
+        ("a.mid", midi.to_midi(np.array([[5, 6, 60, 64]])), "has a note at 5.00 s, and a.wav has 4.00 s"),
     ],
 )
 def test_bad_material_is_named(tmp_path, name, content, cause):
@@ -135,13 +135,13 @@ def test_bad_material_is_named(tmp_path, name, content, cause):
 
 def test_generate_writes_the_notes_of_an_unheard_recording(transcriber, tmp_path):
     run, data = transcriber
-    result = command("generate", run, data / "unheard.wav", "generate.velocity=99", cwd=tmp_path)
+    result = command("generate", run, data / "unheard.wav", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     seconds, heard = 0.0, []
     for message in mido.MidiFile(tmp_path / "unheard.mid"):
         seconds += message.time
-        heard += [(seconds, message.note)] if message.type == "note_on" and message.velocity == 99 else []
-    played = demo.play(100, 10)[1] / [100, 1]
+        heard += [(seconds, message.note)] if message.type == "note_on" and message.velocity else []
+    played = demo.play(100, 10)[1][:, [0, 2]]
     sides = [(np.add(side[:, :1], [0, 1]), mir_eval.util.midi_to_hz(side[:, 1])) for side in (played, np.array(heard))]
     assert mir_eval.transcription.precision_recall_f1_overlap(*sides[0], *sides[1], offset_ratio=None)[2] > 0.85
     with pytest.raises(InputError, match=r"unheard\.mid exists"):

@@ -1,14 +1,29 @@
 """distill's keys and defaults."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from raymill.config import schema
-from raymill.config.schema import Fraction
+from raymill.config.causal import hub_name_or_location
+from raymill.config.schema import Fraction, listed
 
 POSITIONS = 256
 MAX_POSITIONS = 8192
+SIZES = ("hidden", "heads", "feed_forward", "layers")
+# The defaults for a student of a teacher's layers.
+_TUNED: dict[str, dict[str, Any]] = {
+    "model": {"dropout": 0.0},
+    "train": {"epochs": 12, "batch_size": 32, "lr": 1e-3, "schedule": "linear", "warmup": 0.02, "cosine_weight": 1.0},
+}
 
 
 class Data(schema.Data):
@@ -19,8 +34,12 @@ class Data(schema.Data):
 class Model(schema.Model):
     init_from: schema.Location | None = None
     """Start from an earlier run, its `model/`, one of its checkpoints, or a `.pt` file with the same token map."""
+    teacher_layers: Annotated[list[int], BeforeValidator(listed), Field(min_length=1, max_length=128)] | None = None
+    """The student starts as these layers of its teacher, counted from 0 or back from -1. null: a small new student."""
+    teacher: Annotated[str, AfterValidator(hub_name_or_location)] | None = None
+    """The transformers model that gives the layers, and `export` its tokenizer and pooling; by default the data's."""
     hidden: Annotated[int, Field(ge=1, le=8192)] = 256
-    """The student's width. Its output has the teacher's."""
+    """The small student's width. Its output has the teacher's."""
     heads: PositiveInt = 8
     """Attention heads."""
     feed_forward: Annotated[int, Field(ge=1, le=32768)] = 768
@@ -33,7 +52,10 @@ class Model(schema.Model):
     """On attention weights, inside the feed-forward blocks, and on both residual branches."""
 
     @model_validator(mode="after")
-    def _check_heads(self) -> Self:
+    def _check_sizes(self) -> Self:
+        changed = [key for key in (*SIZES, "positions") if getattr(self, key) != Model.model_fields[key].default]
+        if self.teacher_layers and changed:
+            raise ValueError(f"{changed[0]} is for the small student; leave it out, or set teacher_layers to null")
         if self.hidden % self.heads:
             raise ValueError(f"hidden ({self.hidden}) is no multiple of heads ({self.heads})")
         return self
@@ -57,3 +79,17 @@ class Config(schema.Config):
     model: Model = Model()
     train: Train = Train()
     export: Export = Export()
+
+    in_starter: ClassVar = {"model.teacher_layers": [0, -1]} | {
+        f"{section}.{key}": value for section, keys in _TUNED.items() for key, value in keys.items()
+    }
+    not_in_starter: ClassVar = tuple(f"model.{key}" for key in (*SIZES, "positions"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tune_for_teacher_layers(cls, values: Any) -> Any:
+        match values:
+            case {"model": {"teacher_layers": layers}} if layers is not None:
+                given = {name: values.get(name) or {} for name in _TUNED}
+                return values | {name: _TUNED[name] | keys for name, keys in given.items() if isinstance(keys, dict)}
+        return values

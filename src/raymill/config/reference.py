@@ -63,18 +63,17 @@ def own_keys(schema: type[BaseModel], base: type[BaseModel] = Config) -> list[Ke
 
 
 def starter(recipe: str, schema: type[BaseModel]) -> str:
-    """The required keys, and those that a recipe adds or sets differently, at their defaults."""
-    shown = {key.name for key in own_keys(schema)} | {"data.path", *_ALWAYS_SHOWN}
+    """The required keys, and those that a recipe adds or sets differently: at their defaults, or as it advises."""
+    advised: dict[str, Any] = getattr(schema, "in_starter", {})
+    shown = {key.name for key in own_keys(schema)} | {"data.path", *_ALWAYS_SHOWN, *advised}
     shown -= set(getattr(schema, "not_in_starter", ()))
     lines = [f"recipe: {recipe}", f"output: runs/{recipe.rpartition(':')[2].lower()}  # a path or URI"]
     for section in ("data", "model", "train", "scale"):
         members = [key for key in keys(schema) if key.name in shown and key.name.rpartition(".")[0] == section]
         lines += ["", f"{section}:"] * bool(members)
         for key in members:
-            line, words = (
-                f"  {'# ' * key.varies}{key.name.rpartition('.')[2]}: {key.default or 'data'}",
-                key.meaning.replace("`", ""),
-            )
+            value = _yaml(advised[key.name]) if key.name in advised else key.default or "data"
+            line, words = f"  {'# ' * key.varies}{key.name.rpartition('.')[2]}: {value}", key.meaning.replace("`", "")
             fits = len(line) < 30 and len(words) <= 88
             above = textwrap.wrap(words, 120, initial_indent="  # ", subsequent_indent="  # ")
             lines += [f"{line:<29} # {words}" if words else line] if fits else [*above, line]

@@ -1,26 +1,28 @@
 """The distill recipe."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, override
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from raymill import storage
-from raymill.config.distill import Config, Data
+from raymill.config.distill import SIZES, Config, Data
 from raymill.data import splits
 from raymill.data.examples import Arrays, Corpus, Examples
 from raymill.data.index import Indexer
 from raymill.data.mixture import each_source, mixed
 from raymill.engine.recipe import Batch, Goal, Recipe, Scores, Scoring
-from raymill.errors import InputError, blame
+from raymill.errors import InputError, blame, notify
 from raymill.models.student import export, weights
 from raymill.models.student.model import Shape, Student
 from raymill.ops.segments import on_grid
-from raymill.sources.teacher_vectors.dataset import Found, find, index_texts
+from raymill.prepare.distill.origin import Origin
+from raymill.sources.teacher_vectors.dataset import DESCRIPTION, Found, find, index_texts
 from raymill.sources.teacher_vectors.examples import Text, collate, token_counts, with_unknowns
 from raymill.sources.teacher_vectors.token_map import MAP, SPECIAL, TokenMap
 
@@ -43,26 +45,39 @@ class Distill(Recipe[Config, Student]):
         for _, _, other, other_width in others:
             _check_alike(other, other_width, found.token_map, width)
         (train, val), token_map = mixed(data, [source[:2] for source in sources]), found.token_map
-        positions = max(model.positions, *(part.max_length() for part in (train, val) if part))
-        shape = Shape(token_map.size, positions, model.hidden, model.heads, model.feed_forward, model.layers, width)
-        if shape.parameters > export.MAX_PARAMETERS:
-            raise InputError(f"model: has {shape.parameters:,} weights; one ONNX file holds {export.MAX_PARAMETERS:,}")
-        trained = train.sample(data.max_train_examples)
+        description = storage.read_json(storage.join(storage.parent(token_map.location), DESCRIPTION))
+        origin, trained = Origin.of(description, model.teacher), train.sample(data.max_train_examples)
         counts = token_counts(indexer, trained, token_map)
-        unseen = (np.flatnonzero(counts[len(SPECIAL) :] == 0) + len(SPECIAL)).tolist()
-        longest = trained.max_length()
+        longest = max(part.max_length() for part in (train, val) if part)
+        sizes = model.hidden, model.heads, model.feed_forward, model.layers
+        shape = Shape(token_map.size, max(model.positions, longest), *sizes, width, trained.max_length())
+        state: Mapping[str, Tensor] = {}
+        unseen: list[int] = []
         if self.start:
             with blame("model.init_from"):
-                saved = weights.read(self.start)
-                shape, unseen = _continued(indexer, saved, shape, token_map), []
-                longest = max(longest, saved.longest or saved.shape(shape.heads).positions)
-        shape = replace(shape, longest=longest)
-        if longest < shape.positions:
+                shape = _continued(indexer, weights.read(self.start), shape, token_map, model.teacher_layers)
+        elif model.teacher_layers:
+            shape, state = _of_teacher(origin, model.teacher_layers, token_map, width)
+        else:
+            unseen = (np.flatnonzero(counts[len(SPECIAL) :] == 0) + len(SPECIAL)).tolist()
+            shape = replace(shape, compact=token_map.is_whole)
+        if longest > shape.positions:
+            raise InputError(f"data.path: a text has {longest:,} tokens, and the teacher takes {shape.positions:,}")
+        if shape.parameters > export.MAX_PARAMETERS:
+            raise InputError(f"model: has {shape.parameters:,} weights; one ONNX file holds {export.MAX_PARAMETERS:,}")
+        if shape.accepted < shape.positions:
             indexer.notices.append(
-                f"the longest training text has {longest:,} tokens; the ONNX files will take no more"
+                f"the longest training text has {shape.accepted:,} tokens; the ONNX files will take no more"
             )
-        assets = indexer.share(lambda folder: weights.write_assets(folder, shape, token_map, unseen))
-        return Corpus(with_unknowns(trained, counts, data.unk_rate), val, assets)
+
+        def write_assets(folder: Path) -> None:
+            weights.write_assets(folder, replace(shape, token_types=origin.token_types), token_map, unseen)
+            weights.write_teacher(folder, asdict(origin) if origin.teacher else {})
+            if state:  # no checkpoint holds the frozen ones
+                weights.write_state(folder, state)
+
+        unk_rate = 0 if shape.post_norm and token_map.is_whole else data.unk_rate
+        return Corpus(with_unknowns(trained, counts, unk_rate), val, indexer.share(write_assets))
 
     @override
     def validation(self, indexer: Indexer, location: str) -> Examples:
@@ -79,10 +94,10 @@ class Distill(Recipe[Config, Student]):
     @override
     def build(self, assets: Path, frozen: torch.dtype) -> Student:
         shape, token_map, unseen = weights.read_assets(str(assets))
-        model = Student(shape, token_map, self.config.model.dropout, self.config.train.cosine_weight)
-        model.read_as_unknown(unseen)
-        if self.start and torch.get_default_device().type != "meta":
-            weights.read(self.start).load_into(model)
+        model = Student(shape, token_map, self.config.model.dropout, self.config.train.cosine_weight, unseen)
+        model.teacher = weights.read_teacher(str(assets))
+        if (self.start or shape.post_norm) and torch.get_default_device().type != "meta":
+            weights.read(self.start or str(assets)).load_into(model)
         return model
 
     @override
@@ -121,7 +136,19 @@ class Distill(Recipe[Config, Student]):
 
     @override
     def export(self, model: Student, folder: Path) -> None:
+        from raymill.models.student import sentence_model
+
         export.write(model, folder, self.config.export.batched)
+        origin = Origin.of(model.teacher, self.config.model.teacher)
+        try:
+            files = origin.files()
+            tokenizer, pooling = origin.tokenizer(files, model.token_map), sentence_model.Pooling(files.files()[1])
+        except InputError as error:
+            if self.config.model.teacher:
+                raise InputError(f"model.teacher: {_plain(error)}") from error
+            notify(f"only the ONNX files are written; for sentence-transformers, set model.teacher: {_plain(error)}")
+            return
+        sentence_model.write(model, tokenizer.backend, pooling, folder)
 
     @classmethod
     @override
@@ -161,7 +188,29 @@ def _matching(indexer: Indexer, found: Found, token_map: TokenMap, width: int) -
     return texts.split(indexer, 0)[0]
 
 
-def _continued(indexer: Indexer, saved: weights.Saved, shape: Shape, token_map: TokenMap) -> Shape:
+def _plain(error: InputError) -> str:
+    """Without the option of `prepare` that it names."""
+    return str(error).removeprefix("--teacher: ")
+
+
+def _of_teacher(
+    origin: Origin, layers: Sequence[int], token_map: TokenMap, width: int
+) -> tuple[Shape, Mapping[str, Tensor]]:
+    try:
+        shape, state = origin.student(layers, token_map)
+        if shape.width != width:
+            raise InputError(
+                f"{origin.teacher} has a width of {shape.width:,}, and the data's vectors one of {width:,}"
+            )
+    except InputError as error:
+        advice = "model.teacher names the teacher's transformers model, and model.teacher_layers=null needs none"
+        raise InputError(f"model.teacher_layers: {_plain(error)} ({advice})") from error
+    return shape, state
+
+
+def _continued(
+    indexer: Indexer, saved: weights.Saved, shape: Shape, token_map: TokenMap, teacher_layers: Sequence[int] | None
+) -> Shape:
     """The shape of a student that starts from saved weights, if they suit the config and the data."""
     before = saved.shape(shape.heads)
     if saved.token_map:
@@ -169,12 +218,19 @@ def _continued(indexer: Indexer, saved: weights.Saved, shape: Shape, token_map: 
     for name in ("vocab", "width"):
         if (theirs := getattr(before, name)) != (ours := getattr(shape, name)):
             raise InputError(f"{saved.location} has a {name} of {theirs:,}, and the data one of {ours:,}")
-    keys = ("hidden", "heads", "feed_forward", "layers")
-    if others := [f"model.{key}={getattr(before, key)}" for key in keys if getattr(before, key) != getattr(shape, key)]:
+    if before.post_norm:
+        if len(teacher_layers or ()) != before.layers:
+            raise InputError(
+                f"{saved.location} is made of {before.layers} of its teacher's layers; set model.teacher_layers"
+            )
+        return before
+    others = [f"model.{key}={getattr(before, key)}" for key in SIZES if getattr(before, key) != getattr(shape, key)]
+    if others := ["model.teacher_layers=null"] * bool(teacher_layers) + others:
         raise InputError(f"{saved.location} has another shape; set {' '.join(others)}")
     if not saved.token_map:
         indexer.notices.append(
             f"{saved.location} holds no token map, so only its size was checked. "
             f"Put its {MAP} in {storage.parent(saved.location)} to have it compared"
         )
-    return replace(shape, positions=max(shape.positions, before.positions))
+    positions, longest = max(shape.positions, before.positions), max(shape.accepted, before.accepted)
+    return replace(shape, positions=positions, longest=longest)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,21 +79,31 @@ class _Graph:
         joined = self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, hidden])
         return self.linear(joined, f"{prefix}out_proj.")
 
-    def layer(self, states: str, bias: str, prefix: str) -> str:
-        attended = self.attention(self.norm(states, f"{prefix}norm1."), bias, f"{prefix}self_attn.")
-        states = self.op("Add", states, attended)
-        inner = self.linear(self.norm(states, f"{prefix}norm2."), f"{prefix}linear1.")
+    def feed_forward(self, states: str, prefix: str) -> str:
+        inner = self.linear(states, f"{prefix}linear1.")
         # Opset 18 has no Gelu. onnxruntime fuses this spelling of it.
         gate = self.op("Add", self.op("Erf", self.op("Div", inner, math.sqrt(2))), 1.0)
-        return self.op(
-            "Add", states, self.linear(self.op("Mul", self.op("Mul", inner, gate), 0.5), f"{prefix}linear2.")
-        )
+        return self.linear(self.op("Mul", self.op("Mul", inner, gate), 0.5), f"{prefix}linear2.")
+
+    def layer(self, states: str, bias: str, prefix: str) -> str:
+        attention = partial(self.attention, bias=bias, prefix=f"{prefix}self_attn.")
+        for block, norm in (
+            (attention, f"{prefix}norm1."),
+            (partial(self.feed_forward, prefix=prefix), f"{prefix}norm2."),
+        ):
+            states = self.op("Add", states, block(states if self.shape.post_norm else self.norm(states, norm)))
+            states = self.norm(states, norm) if self.shape.post_norm else states
+        return states
 
     def embed(self, token_map: np.ndarray) -> str:
         ids, _, types = runtime.INPUTS
+        # The tokens that are read as [UNK] share its row.
+        table = self.weights["token_embedding.weight"]
+        own = (table != table[UNK]).any(1) | (np.arange(len(table)) <= UNK)
+        self.weights["token_embedding.weight"], rows = table[own], np.where(own, np.cumsum(own) - 1, UNK)[token_map]
         length = self.op("Gather", self.op("Shape", ids), 1)
         # Gather, unlike Slice, names the cause when a text is longer than the table.
-        keys = {"token": self.op("Gather", token_map, ids), "position": self.op("Range", 0, length, 1), "type": types}
+        keys = {"token": self.op("Gather", rows, ids), "position": self.op("Range", 0, length, 1), "type": types}
         token, position, kind = (self.op("Gather", self.weights[f"{n}_embedding.weight"], at) for n, at in keys.items())
         return self.op("Add", token, self.op("Add", kind, position))
 
@@ -102,12 +113,16 @@ def build_graph(model: Student, batched: bool) -> onnx.ModelProto:
     padding = graph.op("Sub", 1.0, graph.op("Cast", runtime.INPUTS[1], to=TensorProto.FLOAT))
     bias = graph.op("Unsqueeze", graph.op("Mul", padding, _MASKED), [1, 2])
     states = graph.embed(model.token_map.ids)
+    states = graph.norm(states, "norm.") if shape.post_norm else states
     for number in range(shape.layers):
         states = graph.layer(states, bias, f"encoder.layers.{number}.")
-    vectors = graph.linear(graph.norm(states, "norm."), "projection.")
+    vectors = states if shape.post_norm else graph.linear(graph.norm(states, "norm."), "projection.")
     graph.op(*(("Identity", vectors) if batched else ("Squeeze", vectors, [0])), output=OUTPUT)
     given: list[str | int] = ["batch" if batched else 1, "sequence"]
     inputs = [helper.make_tensor_value_info(name, TensorProto.INT64, given) for name in runtime.INPUTS]
+    if not shape.token_types:  # an input that has a value already may be left out
+        graph.constants.append(numpy_helper.from_array(np.zeros((1, 1), np.int64), runtime.TYPES))
+        inputs[-1] = helper.make_tensor_value_info(runtime.TYPES, TensorProto.INT64, [None, None])
     output = helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, [*given[not batched :], shape.width])
     return helper.make_model(
         helper.make_graph(graph.nodes, "student", inputs, [output], graph.constants),
@@ -140,7 +155,7 @@ def _probes(model: Student) -> list[tuple[np.ndarray, np.ndarray]]:
 
 def write(model: Student, folder: Path, batched: bool) -> dict[str, Any]:
     """Returns each file's size, and its error relative to torch's vectors."""
-    model = model if model.projection.weight.is_cpu else copy.deepcopy(model).cpu()
+    model = model if model.read_as.is_cpu else copy.deepcopy(model).cpu()
     write_graphs(model, folder, batched)
     probes, facts = _probes(model), dict[str, Any]()
     for kind, name in (("fp32", FP32), ("int8", INT8)):

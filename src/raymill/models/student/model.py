@@ -1,7 +1,11 @@
 """The student, over a flat run of tokens. Its weights are named as in torch's `TransformerEncoder`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,6 +32,10 @@ class Shape:
     layers: int
     width: int  # of the teacher's vectors
     longest: int | None = None  # the positions that have been trained, if that is known
+    post_norm: bool = False  # BERT's layers on a teacher's frozen embeddings: the norm comes first, and no projection
+    eps: float = 1e-5
+    compact: bool = False  # the tokens that are read as [UNK] have no embedding
+    token_types: bool = True  # the ONNX files need them
 
     @property
     def accepted(self) -> int:
@@ -58,38 +66,55 @@ class _Attention(nn.Module):
 class Layer(nn.Module):
     def __init__(self, shape: Shape, rate: float) -> None:
         super().__init__()
-        self.rate = rate
+        self.rate, self.post_norm = rate, shape.post_norm
         self.self_attn = _Attention(shape)
         self.linear1, self.linear2 = Linear(shape.hidden, shape.feed_forward), Linear(shape.feed_forward, shape.hidden)
-        self.norm1, self.norm2 = nn.LayerNorm(shape.hidden), nn.LayerNorm(shape.hidden)
+        self.norm1, self.norm2 = nn.LayerNorm(shape.hidden, shape.eps), nn.LayerNorm(shape.hidden, shape.eps)
 
     def forward(self, states: Tensor, segments: AttentionLayout) -> Tensor:
-        rate, attention = self.rate if self.training else 0.0, self.self_attn
-        states = states + dropout(attention(self.norm1(states), segments, rate), rate)
-        inner = dropout(nn.functional.gelu(self.linear1(self.norm2(states))), rate)
-        return states + dropout(self.linear2(inner), rate)
+        rate = self.rate if self.training else 0.0
+
+        def feed_forward(states: Tensor) -> Tensor:
+            return self.linear2(dropout(nn.functional.gelu(self.linear1(states)), rate))
+
+        for block, norm in (
+            (partial(self.self_attn, segments=segments, rate=rate), self.norm1),
+            (feed_forward, self.norm2),
+        ):
+            states = states + dropout(block(states if self.post_norm else norm(states)), rate)
+            states = norm(states) if self.post_norm else states
+        return states
 
 
 class Student(nn.Module):
-    read_as: Tensor  # for each token, the one whose embedding is used
+    read_as: Tensor  # for each token, the row of its embedding
 
-    def __init__(self, shape: Shape, token_map: TokenMap, rate: float = 0.0, cosine_weight: float = 0.0) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        token_map: TokenMap,
+        rate: float = 0.0,
+        cosine_weight: float = 0.0,
+        unseen: Sequence[int] = (),
+    ) -> None:
+        """The `unseen` tokens are read as [UNK]: training never shows them, so their embeddings would stay random."""
         super().__init__()
         self.shape, self.token_map, self.cosine_weight = shape, token_map, cosine_weight
-        self.token_embedding = nn.Embedding(shape.vocab, shape.hidden)
+        self.teacher: dict[str, Any] = {}  # where its data came from
+        known = np.isin(np.arange(shape.vocab), unseen, invert=True)
+        rows = np.cumsum(known) - 1 if shape.compact else np.arange(shape.vocab)
+        self.token_embedding = nn.Embedding(int(rows[-1]) + 1, shape.hidden)
         self.position_embedding = nn.Embedding(shape.positions, shape.hidden)
         self.type_embedding = nn.Embedding(TOKEN_TYPES, shape.hidden)
         for table in (self.token_embedding, self.position_embedding, self.type_embedding):
             nn.init.normal_(table.weight, std=_EMBEDDING_SCALE)
+            # Frozen, the words and positions that training does not show stay comparable to those that it does.
+            table.requires_grad_(not shape.post_norm)
         self.layers = [Layer(shape, rate) for _ in range(shape.layers)]
         self.encoder = nn.ModuleDict({"layers": nn.ModuleList(self.layers)})
-        self.norm = nn.LayerNorm(shape.hidden)
-        self.projection = Linear(shape.hidden, shape.width)
-        self.register_buffer("read_as", torch.arange(shape.vocab), persistent=False)
-
-    def read_as_unknown(self, tokens: list[int]) -> None:
-        """For tokens that training never shows, whose own embeddings would stay random."""
-        self.read_as[tokens] = UNK
+        self.norm = nn.LayerNorm(shape.hidden, shape.eps)
+        self.projection = nn.Identity() if shape.post_norm else Linear(shape.hidden, shape.width)
+        self.register_buffer("read_as", torch.tensor(np.where(known, rows, UNK)), persistent=False)
 
     def weights(self) -> dict[str, Tensor]:
         """On the CPU, with each token's embedding as the forward pass reads it."""
@@ -102,9 +127,10 @@ class Student(nn.Module):
             raise InputError(f"a text has {segments.longest:,} tokens, and the student takes {self.shape.positions:,}")
         places = self.position_embedding(batch["positions"]) + self.type_embedding.weight[0]
         states = self.token_embedding(self.read_as[batch["ids"]]) + places
+        states = self.norm(states) if self.shape.post_norm else states
         for layer in self.layers:
             states = layer(states, segments)
-        return self.projection(self.norm(states)).float()
+        return (states if self.shape.post_norm else self.projection(self.norm(states))).float()
 
     def forward(self, batch: Batch) -> Sums:
         vectors = self.vectors(batch)

@@ -7,7 +7,8 @@ import numpy as np
 
 from raymill.errors import InputError, needs_extra
 
-INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+TYPES = "token_type_ids"
+INPUTS = ("input_ids", "attention_mask", TYPES)
 _CUDA = "CUDAExecutionProvider"
 _FATAL_ONLY = 4  # it would print each error that it also raises
 
@@ -32,4 +33,5 @@ def on_gpu(session: Any) -> bool:
 def run(session: Any, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """The first output, for texts of one segment."""
     given = dict(zip(INPUTS, (ids, mask, np.zeros_like(ids)), strict=True))
-    return np.asarray(session.run([session.get_outputs()[0].name], given)[0])
+    taken = {needed.name: given[needed.name] for needed in session.get_inputs()}
+    return np.asarray(session.run([session.get_outputs()[0].name], taken)[0])

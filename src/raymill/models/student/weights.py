@@ -4,7 +4,7 @@ import argparse
 import io
 import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -20,7 +20,9 @@ from raymill.models.student.model import Shape, Student
 from raymill.sources.teacher_vectors.token_map import MAP, TokenMap
 
 NOTES, WEIGHTS = "student.json", "model.safetensors"
-FORMAT = 1
+_TEACHER = "teacher.json"
+FORMAT = 2
+_SINCE_FORMAT_2 = ("post_norm", "eps", "compact", "token_types")
 _MAX_PT_BYTES = 4 << 30
 _STATE_KEYS = ("state_dict", "best_state", "model")
 _POSITIONS = "position_embedding.weight"
@@ -38,7 +40,24 @@ _HARMLESS: list[Any] = [
 
 def write_assets(folder: Path, shape: Shape, token_map: TokenMap, unseen: Sequence[int] = ()) -> None:
     token_map.write(str(folder))
-    storage.write_json(str(folder / NOTES), {"format": FORMAT, "shape": asdict(shape), "unseen": list(unseen)})
+    # In the oldest format that holds it, so that a stored run's assets can be made again.
+    values = {key: value for key, value in asdict(shape).items() if key not in _SINCE_FORMAT_2}
+    notes = {"format": 1, "shape": values} if Shape(**values) == shape else {"format": FORMAT, "shape": asdict(shape)}
+    storage.write_json(str(folder / NOTES), notes | {"unseen": list(unseen)})
+
+
+def write_teacher(folder: Path, teacher: dict[str, Any]) -> None:
+    if teacher:
+        storage.write_json(str(folder / _TEACHER), teacher)
+
+
+def read_teacher(folder: str) -> dict[str, Any]:
+    """What the student's data said of its teacher."""
+    return storage.read_json(location) if storage.exists(location := storage.join(folder, _TEACHER)) else {}
+
+
+def write_state(folder: Path, state: Mapping[str, Tensor]) -> None:
+    (folder / WEIGHTS).write_bytes(safetensors.torch.save(dict(state), {"format": "pt"}))
 
 
 def read_assets(folder: str) -> tuple[Shape, TokenMap, list[int]]:
@@ -55,8 +74,9 @@ def read_assets(folder: str) -> tuple[Shape, TokenMap, list[int]]:
 
 
 def save(model: Student, folder: Path) -> None:
-    write_assets(folder, model.shape, model.token_map)
-    (folder / WEIGHTS).write_bytes(safetensors.torch.save(model.weights(), {"format": "pt"}))
+    write_assets(folder, replace(model.shape, compact=False), model.token_map)
+    write_teacher(folder, model.teacher)
+    write_state(folder, model.weights())
 
 
 @dataclass(frozen=True)
@@ -65,10 +85,12 @@ class Saved:
     state: Mapping[str, Tensor]
     heads: int | None  # which the weights do not show
     token_map: TokenMap | None
-    longest: int | None = None
+    stored: Shape | None = None  # a `.pt` file has none
 
     def shape(self, heads: int) -> Shape:
         """`heads` stands in if the file does not say."""
+        if self.stored:
+            return self.stored
         with blame(f"{self.location}: not a student's weights; it lacks a matrix", KeyError, ValueError):
             (vocab, hidden), (positions, _), (width, _), (feed_forward, _) = (
                 self.state[f"{name}.weight"].shape
@@ -120,4 +142,4 @@ def read(location: str) -> Saved:
     shape, token_map, _ = read_assets(location)
     file = storage.join(location, WEIGHTS)
     with blame(f"{file} is damaged", safetensors.SafetensorError):
-        return Saved(location, safetensors.torch.load(storage.read_bytes(file)), shape.heads, token_map, shape.longest)
+        return Saved(location, safetensors.torch.load(storage.read_bytes(file)), shape.heads, token_map, shape)

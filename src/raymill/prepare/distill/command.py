@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -26,11 +26,12 @@ from raymill.formats import npz, zips
 from raymill.prepare.distill.corpus import read_corpus
 from raymill.prepare.distill.labelling import Labeller, shard_name
 from raymill.prepare.distill.teacher import TeacherFiles
-from raymill.prepare.distill.wordpiece import WordPiece, parse_replacements
+from raymill.prepare.distill.tokenizer import TeacherTokenizer
+from raymill.prepare.distill.wordpiece import parse_replacements
 from raymill.prepare.framework import Preparation
 from raymill.process import allowed_threads
 from raymill.sources.teacher_vectors.dataset import DESCRIPTION, FORMAT, STARTED
-from raymill.sources.teacher_vectors.token_map import MAP, SPECIAL, UNK, TokenMap
+from raymill.sources.teacher_vectors.token_map import ALL, MAP, SEEN, SPECIAL, UNK, TokenMap
 from raymill.storage import Location
 
 MANIFEST = "manifest.jsonl"
@@ -49,7 +50,7 @@ class Options:
     strip_accents: bool | None = None
     replace: Sequence[str] | None = None
     max_tokens: int = POSITIONS
-    max_vocab: int = 0
+    max_vocab: int | None = None
     reuse_token_map: Location | None = None
     teacher_dtype: str = "float16"
     shard_size: int = 256
@@ -60,8 +61,8 @@ class Options:
             ("max-tokens", not 3 <= self.max_tokens <= MAX_POSITIONS, f"from 3 to {MAX_POSITIONS:,}"),
             (
                 "max-vocab",
-                self.max_vocab != 0 and self.max_vocab <= len(SPECIAL),
-                "0, or more than the 4 special tokens",
+                self.max_vocab and self.max_vocab != ALL and self.max_vocab <= len(SPECIAL),
+                "-1, 0, or more than the 4 special tokens",
             ),
             ("max-vocab", self.max_vocab and self.reuse_token_map, "left out with --reuse-token-map, which fixes it"),
             ("teacher-dtype", self.teacher_dtype not in ("float16", "float32"), "float16 or float32"),
@@ -72,27 +73,17 @@ class Options:
                 raise InputError(f"--{name}: should be {rule}")
 
 
-def _wordpiece(teacher: TeacherFiles, options: Options) -> WordPiece:
-    found = WordPiece.read(teacher.name, teacher.files()[1])
-    rules = None if options.replace is None else parse_replacements(options.replace)
-    given = {"lowercase": options.lowercase, "strip_accents": options.strip_accents, "replacements": rules}
-    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    return replace(found, normalisation=replace(found.normalisation, **chosen))
-
-
-def _reused_map(folder: str, wordpiece: WordPiece) -> TokenMap:
-    """The token map of a data set, a run or its `model/`. It must have been made for this teacher's vocabulary."""
+def _reused_map(folder: str) -> TokenMap:
+    """The token map of a data set, a run or its `model/`."""
     model = storage.join(folder, "model")
-    found = TokenMap.read(model if storage.exists(storage.join(model, MAP)) else folder)
-    if len(found.ids) != len(wordpiece.tokens):
-        raise InputError(f"{found.location} maps {len(found.ids):,} ids, and the teacher has {len(wordpiece.tokens):,}")
-    tokens = [*SPECIAL, *[SPECIAL[UNK]] * (found.size - len(SPECIAL))]
-    for token, number in zip(wordpiece.tokens, found.ids.tolist(), strict=True):
-        if number >= len(SPECIAL):
-            tokens[number] = token
-    if found.ids[wordpiece.special].tolist() != list(range(len(SPECIAL))) or found.tokens not in (None, tokens):
-        raise InputError(f"{found.location} was made for a teacher with another vocabulary")
-    return replace(found, tokens=tokens)
+    return TokenMap.read(model if storage.exists(storage.join(model, MAP)) else folder)
+
+
+def _earlier_max_vocab(output: str) -> int:
+    """Runs may rest on a data set's token map, so it changes only if that is asked for."""
+    with suppress(InputError, OSError, AttributeError, TypeError):
+        return int(storage.read_json(storage.join(output, DESCRIPTION)).get("max_vocab", SEEN))
+    return ALL
 
 
 def _identity(teacher: TeacherFiles, options: Options, ids: np.ndarray, lengths: np.ndarray) -> dict[str, Any]:
@@ -112,20 +103,25 @@ class _Distill(Preparation):
 
     def __init__(self, teacher: TeacherFiles, corpus: Location, output: str, options: Options, scale: Scale) -> None:
         self.teacher, self.output, self.options, self.scale = teacher, output, options, scale
-        self.wordpiece = wordpiece = _wordpiece(teacher, options)
+        rules = None if options.replace is None else parse_replacements(options.replace)
+        self.tokenizer = tokenizer = TeacherTokenizer.read(
+            teacher, lowercase=options.lowercase, strip_accents=options.strip_accents, replacements=rules
+        )
         with blame("--corpus"):
-            self.corpus = read_corpus(storage.stat(storage.resolve(corpus)).location, wordpiece, options.max_tokens)
+            location = storage.stat(storage.resolve(corpus)).location
+            self.corpus = read_corpus(location, tokenizer.backend, options.max_tokens)
         self.lengths = lengths = pc.list_value_length(self.corpus.table["ids"]).to_numpy()
         self.total = len(lengths)
         self.shards = [storage.join(output, shard_name(n)) for n in range(-(-self.total // options.shard_size))]
         if min(options.shard_size, self.total) * lengths.max() > _MAX_SHARD_TOKENS:
             raise InputError(f"--shard-size: should be at most {_MAX_SHARD_TOKENS // lengths.max():,} for these texts")
         ids = pc.list_flatten(self.corpus.table["ids"]).to_numpy()
-        self.counts = np.bincount(ids, minlength=len(wordpiece.tokens))
-        self.token_map = TokenMap.build(wordpiece.tokens, wordpiece.special, self.counts, options.max_vocab)
+        self.counts = np.bincount(ids, minlength=len(tokenizer.tokens))
+        self.max_vocab = _earlier_max_vocab(output) if options.max_vocab is None else options.max_vocab
+        self.token_map = TokenMap.build(tokenizer.tokens, tokenizer.special, self.counts, self.max_vocab)
         if options.reuse_token_map:
             with blame("--reuse-token-map"):
-                self.token_map = _reused_map(storage.resolve(options.reuse_token_map), wordpiece)
+                self.token_map = tokenizer.named(_reused_map(storage.resolve(options.reuse_token_map)))
         self.identity = _identity(teacher, options, ids, lengths)
 
     def check_output(self) -> None:
@@ -144,7 +140,7 @@ class _Distill(Preparation):
                     )
         else:
             storage.write_json(marker, self.identity)
-        notify(f"{self.total:,} texts ({self.lengths.sum():,} tokens): {self.wordpiece.normalisation}")
+        notify(f"{self.total:,} texts ({self.lengths.sum():,} tokens): {self.tokenizer.normalisation}")
         size, samples = self.options.shard_size, np.arange(self.total)
         table = pa.table({"sample": samples, "shard": samples // size, "ids": self.corpus.table["ids"]})
         group_size = max(1, _GROUP_BATCHES * self.options.batch_size // size) * size
@@ -182,12 +178,14 @@ class _Distill(Preparation):
             for sample, (text, tokens) in enumerate(zip(texts, lengths.tolist(), strict=True)):
                 record = {"sample": sample, "text": text, "tokens": tokens}
                 file.write(json.dumps(record, ensure_ascii=False).encode() + b"\n")
-        unknown = int(self.counts[self.wordpiece.special[UNK]])
+        unknown = 0 if (unk := self.tokenizer.special[UNK]) is None else int(self.counts[unk])
+        config = self.teacher.config()
         description = {
             "format": FORMAT,
             "samples": len(lengths),
             "tokens": int(lengths.sum()),
             "vocab_size": self.token_map.size,
+            "max_vocab": self.max_vocab,
             "teacher_vocab_size": len(self.token_map.ids),
             "observed_original_tokens": int(np.count_nonzero(self.counts)),
             "replaced_token_occurrences": int(self.counts[self.token_map.ids == UNK].sum()) - unknown,
@@ -195,9 +193,10 @@ class _Distill(Preparation):
             "reused_token_map": options.reuse_token_map and storage.resolve(options.reuse_token_map),
             "split_texts": self.corpus.split_texts,
             "empty_texts": self.corpus.empty_texts,
-            "normalisation": asdict(self.wordpiece.normalisation),
+            "normalisation": asdict(self.tokenizer.normalisation),
             "teacher": self.teacher.name,
             "teacher_layer": options.layer,
+            "token_types": not config or config.get("type_vocab_size", 0) > 1,
             "teacher_dtype": options.teacher_dtype,
             "teacher_batch_size": options.batch_size,
             "shard_size": size,

@@ -3,14 +3,15 @@
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import batched
+from itertools import batched, pairwise
 
 import pyarrow as pa
 import tokenizers
 
 from raymill import storage
 from raymill.errors import InputError
-from raymill.prepare.distill.wordpiece import CONTINUATION, WordPiece
+from raymill.prepare.distill.tokenizer import frame
+from raymill.prepare.distill.wordpiece import CONTINUATION
 
 MAX_LINE = 1 << 22  # characters
 _LINES_AT_ONCE = 8192
@@ -44,34 +45,37 @@ def cuts(tokens: Sequence[str], room: int) -> list[int]:
     starts = [0]
     while (last := starts[-1] + room) < len(tokens):
         words = [at for at in range(last, starts[-1], -1) if not tokens[at].startswith(CONTINUATION)]
-        sentences = [at for at in words if at > last - room // 2 and tokens[at - 1] in _SENTENCE_ENDS]
+        sentences = [at for at in words if at > last - room // 2 and tokens[at - 1][-1:] in _SENTENCE_ENDS]
         starts.append((sentences or words or [last])[0])
     return starts
 
 
 def _pieces(text: str, tokenizer: tokenizers.Tokenizer, room: int) -> Iterator[tuple[str, list[int]]]:
-    encoding = tokenizer.encode(text)
-    ids, offsets, starts = encoding.ids, encoding.offsets, cuts(encoding.tokens, room)
+    encoding = tokenizer.encode(text, add_special_tokens=False)
+    # Other tokenizers mark the start of a word, where WordPiece marks the rest.
+    inside = [False, *(word == before for before, word in pairwise(encoding.word_ids))]
+    tokens = [CONTINUATION * marked + token for marked, token in zip(inside, encoding.tokens, strict=True)]
+    ids, offsets, starts = encoding.ids, encoding.offsets, cuts(tokens, room)
     places = [0, *(offsets[start][0] for start in starts[1:]), len(text)]
     for number, (start, stop) in enumerate(zip(starts, [*starts[1:], len(ids)], strict=True)):
         yield text[places[number] : places[number + 1]].strip(), ids[start:stop]
 
 
-def read_corpus(location: str, wordpiece: WordPiece, max_tokens: int) -> TokenizedCorpus:
-    tokenizer, room, (*_, first, last) = wordpiece.tokenizer(), max_tokens - 2, wordpiece.special
+def read_corpus(location: str, tokenizer: tokenizers.Tokenizer, max_tokens: int) -> TokenizedCorpus:
+    first, last = frame(tokenizer)
+    if (room := max_tokens - len(first) - len(last)) < 1:
+        raise InputError(f"--max-tokens: the teacher's own marks take up {max_tokens - room}")
     lines, tables, split_texts, empty_texts = _lines(location), [], 0, 0
     for texts in batched(lines, _LINES_AT_ONCE):
         found: list[tuple[str, list[int]]] = []
-        for text, encoding in zip(texts, tokenizer.encode_batch_fast(texts), strict=True):
+        for text, encoding in zip(texts, tokenizer.encode_batch_fast(texts, add_special_tokens=False), strict=True):
             if len(encoding) > room:
                 found += _pieces(text, tokenizer, room)
             elif len(encoding):
                 found.append((text, encoding.ids))
             split_texts += len(encoding) > room
             empty_texts += not len(encoding)
-        tables.append(
-            pa.table([[text for text, _ in found], [[first, *ids, last] for _, ids in found]], schema=_SCHEMA)
-        )
+        tables.append(pa.table([[text for text, _ in found], [first + ids + last for _, ids in found]], schema=_SCHEMA))
     if not any(map(len, tables)):
         raise InputError(f"{location} holds no text")
     return TokenizedCorpus(pa.concat_tables(tables), split_texts, empty_texts)

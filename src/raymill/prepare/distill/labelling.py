@@ -48,7 +48,7 @@ def _inputs(texts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 def _open_teacher(source: TeacherFiles, device: str, threads: int) -> Teacher:
     weights, _ = source.files()
-    if weights.suffix.lower() != ".onnx":
+    if not source.is_onnx():
         from raymill.prepare.distill.hub_teacher import TransformersTeacher
 
         return TransformersTeacher(source, device)

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -66,10 +67,30 @@ class TeacherFiles:
             raise InputError(f"--teacher: {location} does not exist")
         return cls(text, layer)
 
+    @property
+    def on_hub(self) -> bool:
+        return not (self.name.startswith("/") or storage.is_remote(self.name))
+
+    def is_onnx(self) -> bool:
+        return self.files()[0].suffix.lower() == ".onnx"
+
+    def config(self) -> dict[str, Any]:
+        """As transformers wrote it; empty if there is none."""
+        values = storage.read_json(str(file)) if (file := self.files()[1]("config.json")) else None
+        return values if isinstance(values, dict) else {}
+
+    def tokenizer_folder(self) -> str:
+        """Or the name on the hub."""
+        if self.on_hub or storage.is_folder(self.name):
+            return self.name
+        folder = storage.parent(self.name)
+        above = folder.endswith("/onnx") and not storage.exists(storage.join(folder, "tokenizer.json"))
+        return storage.parent(folder) if above else folder
+
     def files(self) -> tuple[Path, Fetch]:
         """The weights, and how to get the files that go with them."""
         names: tuple[str, ...] = _WEIGHTS
-        if not (self.name.startswith("/") or storage.is_remote(self.name)):
+        if self.on_hub:
             fetch: Fetch = partial(_on_hub, self.name)
         elif storage.is_folder(self.name):
             fetch = partial(_in_folders, [self.name])
@@ -113,9 +134,11 @@ class OnnxTeacher(Teacher):
         self.on_gpu = runtime.on_gpu(self._session)
         self.threads = 2 if self.on_gpu else threads
         inputs = {given.name: given for given in self._session.get_inputs()}
-        if inputs.keys() != set(runtime.INPUTS) or any(given.type != "tensor(int64)" for given in inputs.values()):
+        named = {*inputs, runtime.TYPES} == set(runtime.INPUTS)
+        if not named or any(given.type != "tensor(int64)" for given in inputs.values()):
             found = ", ".join(f"{name} ({given.type})" for name, given in inputs.items())
-            raise InputError(f"--teacher: {file} takes {found}; it should take {', '.join(runtime.INPUTS)} as int64")
+            wanted = f"input_ids, attention_mask and perhaps {runtime.TYPES}, as int64"
+            raise InputError(f"--teacher: {file} takes {found}; it should take {wanted}")
         probe = np.ones((1, 3), np.int64)
         with failing(file, "fails on a text of 3 tokens"):
             shape = runtime.run(self._session, probe, probe).shape

@@ -21,7 +21,7 @@ _MATCHING = ("single_word", "lstrip", "rstrip", "normalized")
 class Normalisation:
     lowercase: bool
     strip_accents: bool
-    replacements: tuple[tuple[str, str], ...] = ()
+    replacements: Sequence[Sequence[str]] = ()
     split_chinese: bool = True
 
     def __str__(self) -> str:
@@ -52,7 +52,8 @@ class WordPiece:
     added: list[tokenizers.AddedToken]  # words that were added to the vocabulary, which are matched before the rest
 
     @classmethod
-    def read(cls, name: str, fetch: Fetch) -> "WordPiece":
+    def read(cls, name: str, fetch: Fetch) -> "WordPiece | None":
+        """None if the teacher has a tokenizer of another kind."""
         files = [fetch(file) for file in ("tokenizer.json", "tokenizer_config.json")]
         backend, config = (storage.read_json(str(file)) if file else dict[str, Any]() for file in files)
         with blame(f"--teacher: the tokenizer of {name} is damaged", AttributeError, KeyError, TypeError, ValueError):
@@ -66,9 +67,11 @@ class WordPiece:
             named = [config.get(role) or default for role, default in zip(_ROLES, SPECIAL, strict=True)]
             names = [item if isinstance(item, str) else item["content"] for item in named]
         if backend and tokens is None:
-            raise InputError(f"--teacher: {files[0]} is no WordPiece tokenizer, and only those are read")
+            return None
         if tokens is None:
             if not (vocab := fetch(VOCAB)):
+                if fetch("config.json"):  # by which transformers finds other files, such as merges.txt
+                    return None
                 raise InputError(f"--teacher: {name} has no {VOCAB} or tokenizer.json")
             tokens = read_vocab(str(vocab))
         ids = {token: number for number, token in enumerate(tokens)}

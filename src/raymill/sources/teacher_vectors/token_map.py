@@ -12,6 +12,7 @@ from raymill.formats import npz
 MAP, VOCAB = "token_id_map.npy", "vocab.txt"
 SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
 UNK = 1
+ALL, SEEN = -1, 0  # as sizes of a vocabulary
 
 
 def read_vocab(location: str) -> list[str]:
@@ -38,13 +39,20 @@ class TokenMap:
         """Of the student's vocabulary."""
         return int(self.ids.max()) + 1
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether each of the teacher's tokens has an id of its own."""
+        return int(np.count_nonzero(self.ids == UNK)) <= 1
+
     @classmethod
-    def build(cls, teacher: Sequence[str], special: Sequence[int], counts: np.ndarray, most: int) -> "TokenMap":
-        """Keeps the most frequent of the teacher's tokens: `most` with the special ones, or with 0 all that occur."""
-        seen = np.setdiff1d(np.flatnonzero(counts), special)
-        kept = np.sort(seen[np.argsort(-counts[seen], kind="stable")][: most - len(SPECIAL) if most else None])
+    def build(cls, teacher: Sequence[str], special: Sequence[int | None], counts: np.ndarray, most: int) -> "TokenMap":
+        """Keeps `ALL` of the teacher's tokens, those `SEEN`, or the `most` frequent, the special ones included."""
+        own = {token: number for number, token in enumerate(special) if token is not None}
+        kept = np.setdiff1d(np.flatnonzero(counts + (most == ALL)), list(own))
+        if most not in (ALL, SEEN):
+            kept = np.sort(kept[np.argsort(-counts[kept], kind="stable")][: most - len(SPECIAL)])
         ids = np.full(len(teacher), UNK, np.int64)
-        ids[[*special, *kept]] = np.arange(len(SPECIAL) + len(kept))
+        ids[[*own, *kept]] = [*own.values(), *range(len(SPECIAL), len(SPECIAL) + len(kept))]
         return cls(ids, [*SPECIAL, *(teacher[token] for token in kept)])
 
     @classmethod
@@ -73,7 +81,10 @@ class TokenMap:
 
     def spell(self, ids: np.ndarray) -> str:
         """The student's ids as text, or as numbers if its tokens are not known."""
-        return " ".join(self.tokens[token] if self.tokens else str(token) for token in ids.tolist()).replace(" ##", "")
+        tokens = [self.tokens[token] if self.tokens else str(token) for token in ids.tolist()]
+        if any(token.startswith(("Ġ", "▁")) for token in tokens):  # as BPE and SentencePiece write a space
+            return "".join(tokens).replace("Ġ", " ").replace("▁", " ")
+        return " ".join(tokens).replace(" ##", "")
 
     def check_same(self, other: "TokenMap") -> None:
         """An id means another token under another map, even one of the same size."""
