@@ -29,7 +29,9 @@ def config(folder, layers, name="run", **train):
 
 
 def in_onnx(folder, given, name=export.FP32):
-    return onnxruntime.InferenceSession(folder / name).run(None, {key: [ids] for key, ids in given.items()})[0]
+    return onnxruntime.InferenceSession(folder / name).run(None, {key: np.array([ids]) for key, ids in given.items()})[
+        0
+    ]
 
 
 @pytest.mark.parametrize("kind", ["roberta", "xlm-roberta", "gpt2", "t5"])

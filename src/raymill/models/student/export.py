@@ -35,8 +35,8 @@ _TOLERANCES = {FP32: 1e-3, INT8: 0.3}
 class _Graph:
     """The student as ONNX nodes. `torch.onnx.export` takes over five seconds, and each run and trial saves twice."""
 
-    def __init__(self, model: Student) -> None:
-        self.shape, self.eps = model.shape, model.norm.eps
+    def __init__(self, model: Student, int8: bool) -> None:
+        self.shape, self.eps, self.int8 = model.shape, model.norm.eps, int8
         self.weights = {name: weight.numpy() for name, weight in model.weights().items()}
         # Embeddings that were never trained are left out, so that the model refuses inputs that would need them.
         self.weights["position_embedding.weight"] = self.weights["position_embedding.weight"][: self.shape.accepted]
@@ -45,11 +45,11 @@ class _Graph:
         self.constants: list[TensorProto] = []
 
     def name(self, value: Any) -> str:
-        """A value's name. Anything but a name becomes a constant: floats as float32, integers as int64."""
+        """A value's name. Anything but a name becomes a constant: floats as float32, and integers as they are."""
         if isinstance(value, str):
             return value
         array = np.asarray(value)
-        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        array = array.astype(np.float32) if array.dtype.kind == "f" else array
         self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
         return self.constants[-1].name
 
@@ -61,6 +61,14 @@ class _Graph:
     def linear(self, states: str, prefix: str, outputs: slice = slice(None)) -> str:
         product = self.op("MatMul", states, self.weights[f"{prefix}weight"][outputs].T)
         return self.op("Add", product, self.weights[f"{prefix}bias"][outputs])
+
+    def look_up(self, table: np.ndarray, rows: str) -> str:
+        """In int8 each row has its own scale. onnxruntime's one for the table would be set by a few large values."""
+        if not self.int8:
+            return self.op("Gather", table, rows)
+        scales = np.abs(table).max(1, keepdims=True).clip(min=1e-12) / 127
+        rounded = self.op("Gather", np.rint(table / scales).astype(np.int8), rows)
+        return self.op("Mul", self.op("Cast", rounded, to=TensorProto.FLOAT), self.op("Gather", scales, rows))
 
     def norm(self, states: str, prefix: str) -> str:
         scale, bias = self.weights[f"{prefix}weight"], self.weights[f"{prefix}bias"]
@@ -91,7 +99,8 @@ class _Graph:
             (attention, f"{prefix}norm1."),
             (partial(self.feed_forward, prefix=prefix), f"{prefix}norm2."),
         ):
-            states = self.op("Add", states, block(states if self.shape.post_norm else self.norm(states, norm)))
+            # An Add would be fused with the next norm, into a kernel that takes three times as long on a CPU.
+            states = self.op("Sum", states, block(states if self.shape.post_norm else self.norm(states, norm)))
             states = self.norm(states, norm) if self.shape.post_norm else states
         return states
 
@@ -104,12 +113,13 @@ class _Graph:
         length = self.op("Gather", self.op("Shape", ids), 1)
         # Gather, unlike Slice, names the cause when a text is longer than the table.
         keys = {"token": self.op("Gather", rows, ids), "position": self.op("Range", 0, length, 1), "type": types}
-        token, position, kind = (self.op("Gather", self.weights[f"{n}_embedding.weight"], at) for n, at in keys.items())
+        token, position, kind = (self.look_up(self.weights[f"{n}_embedding.weight"], at) for n, at in keys.items())
         return self.op("Add", token, self.op("Add", kind, position))
 
 
-def build_graph(model: Student, batched: bool) -> onnx.ModelProto:
-    graph, shape = _Graph(model), model.shape
+def build_graph(model: Student, batched: bool, int8: bool = False) -> onnx.ModelProto:
+    """With `int8`, only the embeddings are rounded."""
+    graph, shape = _Graph(model, int8), model.shape
     padding = graph.op("Sub", 1.0, graph.op("Cast", runtime.INPUTS[1], to=TensorProto.FLOAT))
     bias = graph.op("Unsqueeze", graph.op("Mul", padding, _MASKED), [1, 2])
     states = graph.embed(model.token_map.ids)
@@ -133,11 +143,11 @@ def build_graph(model: Student, batched: bool) -> onnx.ModelProto:
 
 
 def write_graphs(model: Student, folder: Path, batched: bool) -> None:
-    proto = build_graph(model, batched)
-    onnx.save(proto, folder / FP32)
+    onnx.save(build_graph(model, batched), folder / FP32)
+    proto = build_graph(model, batched, True)
     add_pre_process_metadata(proto)  # or the quantizer warns that it was not preprocessed, which it need not be
     # With all eight bits, the products overflow on x86 cores that lack VNNI.
-    quantization.quantize_dynamic(proto, folder / INT8, ["MatMul", "Gather"], per_channel=True, reduce_range=True)
+    quantization.quantize_dynamic(proto, folder / INT8, ["MatMul"], per_channel=True, reduce_range=True)
 
 
 @torch.no_grad()
