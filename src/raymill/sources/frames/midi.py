@@ -19,7 +19,7 @@ SUFFIXES = (".mid", ".midi")
 MAX_BYTES = 16 << 20
 _DRUMS = 9
 # At the default of two beats a second, a tick is a millisecond.
-_TICKS_PER_BEAT = 500
+_DEFAULT_BPM, _TICKS_PER_BEAT = 120, 500
 _SET_TEMPO = 0x51
 _SUSTAIN, _PRESSED = 64, 64  # the pedal's controller, and the least value at which it is down
 _SHORTEST = 0.001  # mir_eval refuses a note without length
@@ -76,14 +76,26 @@ class _Channel:
                 next_strike[pitch] = start
 
 
+def _timed(song: Any) -> Iterator[tuple[float, Any]]:
+    """Each message with its time, to the bit as pretty_midi has it: that decides a note at the edge of a tolerance."""
+    if song.type == 2:
+        raise InputError("its tracks are separate pieces (type 2)")
+    began, ticks, tick = 0.0, 0, 60 / (_DEFAULT_BPM * song.ticks_per_beat)  # since the last change of tempo
+    for message in song.merged_track:
+        ticks += message.time
+        yield (now := began + tick * ticks), message
+        if message.type == "set_tempo" and (new := 60 / (6e7 / message.tempo * song.ticks_per_beat)) != tick:
+            began, ticks, tick = now, 0, new
+
+
 def read_notes(location: str) -> tuple[np.ndarray, int]:
     """The notes of all tracks as they sound, and the count of drum notes, which are left out."""
     with needs_extra("audio"):
         import mido
     if (size := storage.stat(location).size) > MAX_BYTES:
         raise InputError(f"{location}: has {size:,} bytes, and a MIDI file may have {MAX_BYTES:,}")
-    content, channels, now, last = storage.read_bytes(location), defaultdict[int, _Channel](_Channel), 0.0, 0.0
-    causes = (OSError, ValueError, LookupError, TypeError, OverflowError)
+    content, channels, last = storage.read_bytes(location), defaultdict[int, _Channel](_Channel), 0.0
+    causes = (OSError, ValueError, LookupError, TypeError, ArithmeticError)
     with blame(f"{location}: not readable as MIDI", *causes):
         try:
             song = _parse(mido, content)
@@ -91,8 +103,7 @@ def read_notes(location: str) -> tuple[np.ndarray, int]:
             raise InputError("it ends too early") from None
         if song.ticks_per_beat <= 0:
             raise InputError("its time is not counted in beats")
-        for message in song:
-            now += message.time
+        for now, message in _timed(song):
             if message.type == "note_on" and message.velocity:
                 channels[message.channel].strike(now, message.note, message.velocity)
             elif message.type in ("note_on", "note_off"):
