@@ -26,7 +26,8 @@ class Pooling:
     """What a teacher does after its transformer. Without such modules it is the mean, as in sentence-transformers."""
 
     def __init__(self, fetch: Fetch) -> None:
-        listed, settings = (storage.read_json(str(file)) if file else {} for file in map(fetch, (_MODULES, _SETTINGS)))
+        found: list[Any] = [storage.read_json(str(file)) if file else {} for file in map(fetch, (_MODULES, _SETTINGS))]
+        listed, settings = found
         self.prompts, self.modules = fetch(_PROMPTS), list[tuple[str, list[Path]]]()
         with blame(f"the teacher's {_MODULES} or {_SETTINGS}", AttributeError, KeyError, TypeError):
             self.settings = {key: settings[key] for key in ("max_seq_length", "do_lower_case") if settings.get(key)}

@@ -61,7 +61,7 @@ def _normalise(backend: tokenizers.Tokenizer, changes: dict[str, Any]) -> Normal
     probe = backend.normalizer.normalize_str("Aé") if backend.normalizer else "Aé"
     own = Normalisation(lowercase="a" in probe, strip_accents=probe.endswith("e"))
     wanted = replace(own, **changes)
-    steps = [normalizers.Replace(*pair) for pair in wanted.replacements]
+    steps: list[Any] = [normalizers.Replace(*pair) for pair in wanted.replacements]
     for option, done, asked, more in (
         ("--keep-case", own.lowercase, wanted.lowercase, [normalizers.Lowercase()]),
         ("--keep-accents", own.strip_accents, wanted.strip_accents, [normalizers.NFD(), normalizers.StripAccents()]),

@@ -53,7 +53,7 @@ class TokenMap:
             kept = np.sort(kept[np.argsort(-counts[kept], kind="stable")][: most - len(SPECIAL)])
         ids = np.full(len(teacher), UNK, np.int64)
         ids[[*own, *kept]] = [*own.values(), *range(len(SPECIAL), len(SPECIAL) + len(kept))]
-        return cls(ids, [*SPECIAL, *(teacher[token] for token in kept)])
+        return cls(ids, [*SPECIAL, *(teacher[token] for token in kept.tolist())])
 
     @classmethod
     def of(cls, ids: np.ndarray, location: str, tokens: list[str] | None = None) -> "TokenMap":
