@@ -47,21 +47,21 @@ def predictor(file: Path, teacher_ids: np.ndarray) -> Callable[[np.ndarray], np.
 
 
 def latencies(predictors: dict[Path, Callable], texts: list) -> dict[Path, float]:
-    """The median milliseconds of a text, with the models taking turns."""
+    """The median milliseconds of CPU time for a text, with the models taking turns."""
     seconds = {file: [] for file in predictors}
     for _ in range(3):
         for file, predict in predictors.items():
             for text in texts[:TIMED_TEXTS]:
-                began = time.perf_counter()
+                began = time.thread_time()
                 predict(text.ids)
-                seconds[file].append(time.perf_counter() - began)
+                seconds[file].append(time.thread_time() - began)
     return {file: 1e3 * float(np.median(taken)) for file, taken in seconds.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.distill_quality", description=__doc__)
     parser.add_argument("run", type=Path)
-    parser.add_argument("others", type=Path, nargs="*", help="data sets prepared with --reuse-token-map RUN")
+    parser.add_argument("others", type=Path, nargs="*", help="data sets with the run's token map")
     parser.add_argument("--teacher", type=Path, action="append", default=[], help="an ONNX file to time")
     arguments = parser.parse_args()
     with open_model(str(arguments.run.resolve()), ()) as (recipe, _), tempfile.TemporaryDirectory() as cache:
