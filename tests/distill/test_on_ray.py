@@ -1,5 +1,6 @@
 """What must be the same on Ray."""
 
+import encoders
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -19,6 +20,14 @@ def test_two_workers_give_the_local_curve(sets):
     raymill.train(sets.config(sets.shards(), "local"))
     summary = raymill.train(sets.config(sets.folder / "data", scale={"engine": "ray", "workers": 2}))
     assert (summary["engine"], summary["hardware"]["workers"]) == ("ray", 2)
+    assert_same_curve(sets.folder / "run", sets.folder / "local")
+
+
+def test_a_student_of_teacher_layers_gives_the_local_curve_when_sharded(sets, corpus):
+    encoders.write(sets.folder / "teacher", "roberta")
+    prepare_distill(sets.folder / "teacher", corpus, sets.folder / "data", engine="local")
+    for name, scale in (("local", {}), ("run", {"engine": "ray", "workers": 2, "strategy": "fsdp"})):
+        raymill.train(sets.config(sets.folder / "data", name, scale=scale) | {"model": {"teacher_layers": [0, -1]}})
     assert_same_curve(sets.folder / "run", sets.folder / "local")
 
 

@@ -213,7 +213,7 @@ def test_wrong_keys_are_named(tmp_path, transcriber):
     with pytest.raises(InputError, match="holds no records"):
         job_of(write(tmp_path / "empty.tfrecord", []), tmp_path)
     newer = shutil.copytree(transcriber[0] / "model", tmp_path / "newer")
-    (newer / "features.json").write_text('{"format": 2}')
+    (newer / "features.json").write_text('{"format": 3}')
     with pytest.raises(InputError, match="needs a newer raymill"):
         raymill.train(config(data, tmp_path / "run", model={"init_from": str(newer)}))
 
