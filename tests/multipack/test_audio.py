@@ -99,6 +99,55 @@ def test_tables_as_common_voice_and_audio_folders_have_them(codec, tmp_path):
     assert prepare_multipack(tmp_path / "folder", tables, tmp_path / "both", codec)["splits"] == {"train": 2, "dev": 2}
 
 
+def texts(corpus):
+    return {name: found[:2] for name, found in contents(corpus).items()}
+
+
+def test_a_whole_common_voice_folder_gives_its_splits_however_their_quotes_were_saved(codec, tmp_path):
+    tiny_codecs.recordings(clips := tmp_path / "en/clips", 5).unlink()
+    said = ['"""Stop,"" she said."', '"Né."', "c", "wrong", "unheard"]
+    for name, rows in {"train": [0], "dev": [1], "validated": [0, 1, 2], "invalidated": [3], "other": [4]}.items():
+        lines = (f"id\t{number}.wav\t{said[number]}\n" for number in rows)
+        (clips.parent / f"{name}.tsv").write_text("".join(["client_id\tpath\tsentence\n", *lines]))
+    (clips.parent / "clip_durations.tsv").write_text("clip\tduration[ms]\n0.wav\t300\n")
+    for _ in range(2):  # the corpus is not taken for transcripts
+        prepare_multipack(clips.parent, clips.parent, corpus := clips.parent / "corpus", codec)
+        assert texts(corpus) == {"clips/0.wav": ("train", '"Stop," she said.'), "clips/1.wav": ("dev", '"Né."')}
+
+
+def test_test_recordings_are_held_out_under_one_table_or_with_tables_in_a_zip(codec, tmp_path):
+    for name in ("train", "test"):
+        tiny_codecs.recordings(tmp_path / "audio" / name, 1).unlink()
+    (table := tmp_path / "metadata.csv").write_text("file_name,text\ntrain/0.wav,a\nTest\\0.wav,b\n")
+    with zipfile.ZipFile(packed := tmp_path / "tables.zip", "w") as archive:
+        archive.writestr("train.csv", "path,text\ntrain/0.wav,a\ntest/0.wav,b\n")
+        archive.writestr("validation.csv", "path,text\ntest/0.wav,b\n")
+    for file in (table, packed):
+        made = prepare_multipack(tmp_path / "audio", file, tmp_path / file.stem, codec, skip_bad=True)
+        assert texts(tmp_path / file.stem) == {"train/0.wav": ("train", "a"), "test/0.wav": ("dev", "b")}
+    assert made["left_out"] == [f"{packed}/train.csv: row 3: test/0.wav is also in {packed}/validation.csv: row 2"]
+
+
+def test_no_recording_gets_the_text_of_its_namesake(codec, tmp_path):
+    for name in ("anna", "ben"):
+        tiny_codecs.recordings(tmp_path / "audio" / name, 2).write_text(f"path,text\n0.wav,{name}\n1.wav,{name}\n")
+    (tmp_path / "audio/anna/1.wav").unlink()
+    (whole := tmp_path / "all.csv").write_text("path,text\nC:/anna/0.wav,anna\nC:/ben/0.wav,ben\n")
+    for number, (audio, tables) in enumerate([("audio", "audio"), ("audio/ben", "audio"), ("audio/ben", whole)]):
+        prepare_multipack(tmp_path / audio, tmp_path / tables, corpus := tmp_path / str(number), codec, skip_bad=True)
+        assert all(text == ("anna" if "anna" in name else "ben") for name, (_, text) in texts(corpus).items())
+
+
+def test_a_table_of_the_same_name_replaces_no_corpus_but_a_moved_or_added_one_goes_on(codec, tmp_path):
+    train, dev = (tiny_codecs.recordings(tmp_path / "audio" / name, 2) for name in ("train", "dev"))
+    prepare_multipack(tmp_path / "audio", train, corpus := tmp_path / "corpus", codec)
+    with pytest.raises(raymill.InputError, match="another --transcripts"):
+        prepare_multipack(tmp_path / "audio", dev, corpus, codec)
+    assert prepare_multipack(tmp_path / "audio", [train, dev], corpus, codec)["splits"] == {"train": 2, "dev": 2}
+    moved = (tmp_path / "audio").rename(tmp_path / "moved")
+    assert prepare_multipack(moved, moved, corpus, codec)["splits"] == {"train": 2, "dev": 2}
+
+
 def test_bad_files_are_all_listed_and_only_what_changed_is_done_again(codec, tmp_path, capsys):
     table, corpus = tiny_codecs.recordings(clips := tmp_path / "clips", 24), tmp_path / "corpus"
     line = "prepare", "multipack", "--audio", clips, "--transcripts", table, "--codec", codec, "--shard-size", 3

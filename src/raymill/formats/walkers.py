@@ -24,6 +24,7 @@ _CHUNK_BYTES = 1 << 20
 _NOT_UTF8 = "not UTF-8{}; save the file as UTF-8"
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
 _GAP = re.compile(r"[ \t\r\n,]*")
+_QUOTED_AGAIN = re.compile(r'"[^"]*(?:""[^"]*)+"')
 _HEADER_WITHIN = 20  # rows
 
 
@@ -107,6 +108,8 @@ def csv_rows(file: pa.NativeFile, start: int, columns: Sequence[str]) -> Iterato
     skipped = 0 if start else len(list(islice(csv.reader(lines(), **dialect), header_row)))
     try:
         for row in csv.reader(lines(), **dialect, strict=True):
+            if "quoting" in dialect:  # a table that pandas or a spreadsheet has saved again has its quotes doubled
+                row = [cell[1:-1].replace('""', '"') if _QUOTED_AGAIN.fullmatch(cell) else cell for cell in row]
             value: Any = dict.fromkeys(filter(None, names), "") | dict(zip(names, row, strict=False))
             if not start or not (content := "".join(row)).strip():
                 value = NOTHING

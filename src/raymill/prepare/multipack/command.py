@@ -53,11 +53,11 @@ class _Multipack(Preparation):
     ) -> None:
         self.output, self.codec, self.scale = output, codec, scale
         self.locale, self.skip_bad = options["locale"], options["skip_bad"]
-        files = transcript_tables.find_tables(tables)
+        files = transcript_tables.find_tables(tables, output)
         self.utterances, self.problems = transcript_tables.read(audio, files)
         refuse_problems(self.problems, skip=bool(self.utterances))  # the others are listed with the unreadable files
         self.identity = {"--codec": codec.pin, "--codebooks": codec.codebooks, "--locale": self.locale}
-        self.identity["--transcripts"] = [file.name for file in files]
+        self.tables = [file.location for file in files]
         self.members: dict[str, list[Utterance]] = {}
         for split in _SPLITS:
             for group in _groups([each for each in self.utterances if each.split == split], options["shard_size"]):
@@ -81,14 +81,27 @@ class _Multipack(Preparation):
                 raise InputError(f"--output: {self.output} exists and is not an empty folder")
             return
         refuse_newer(self.output, before.get("format", FORMAT), FORMAT)
-        # More tables extend a corpus. Other ones would replace it.
-        before["--transcripts"] = sorted({*before["--transcripts"], *self.identity["--transcripts"]})
-        for key, value in self.identity.items():
-            if before[key] != value and storage.exists(storage.join(self.output, "neucodec")):
-                raise InputError(f"--output: {self.output} holds a corpus with another {key}; choose a new folder")
+        if not storage.exists(storage.join(self.output, "neucodec")):
+            return
+        changed = [key for key, value in self.identity.items() if before[key] != value]
+        changed += ["--transcripts"] * (not self._extends(before["--transcripts"]))
+        if changed:
+            raise InputError(f"--output: {self.output} holds a corpus with another {changed[0]}; choose a new folder")
+
+    def _extends(self, earlier: Sequence[str]) -> bool:
+        """More tables extend a corpus, and other ones would replace it. Tables that were moved give the same shards."""
+
+        def is_among(table: str) -> bool:  # by its location, or the end of that
+            return any(own == table or own.endswith(f"/{table}") for own in self.tables)
+
+        folder = storage.join(self.output, "neucodec")
+        shards = [storage.join(folder, name) for name in storage.list_names(folder) if name.endswith(".zip")]
+        moved = all(is_among(storage.name(table)) for table in earlier) and set(shards) <= set(self.shards)
+        return moved or all(map(is_among, earlier))
 
     def _describe(self, **more: Any) -> dict[str, Any]:
-        description = {"format": FORMAT, **self.identity, "codec": asdict(self.codec), **more}
+        description = {"format": FORMAT, **self.identity, "--transcripts": self.tables}
+        description |= {"codec": asdict(self.codec), **more}
         storage.write_json(storage.join(self.output, DESCRIPTION), description)
         return description
 
