@@ -90,6 +90,24 @@ def test_any_beginning_is_kept_and_ended(runs, kind, prompt):
     assert prompt.removesuffix(" end") in " ".join(song.split())
 
 
+@pytest.mark.parametrize("artist", ["artist:x", "artist:the living end", "the band"])
+def test_a_prompt_may_have_its_events_on_one_line(runs, artist, tmp_path):
+    events = [artist, *HEADER.split()[1:], "new_measure", "bass:note:s4:f3", "wait:960"]
+    (tmp_path / "intro.txt").write_text(" ".join(events))
+    for song in raymill.generate(runs["events"], [str(tmp_path / "intro.txt"), " ".join(events)], ANY_TOKEN):
+        assert song.splitlines()[: len(events)] == events
+
+
+def test_a_mixture_writes_songs_like_its_first_to_a_file(tmp_path):
+    (tmp_path / "a.txt").write_text(f"{HEADER} new_measure wait:1 end".replace(" ", "\n"))
+    (tmp_path / "b.txt").write_text("new_measure\nharp:c\nend\n")
+    (tmp_path / "c.jsonl").write_text('{"text": "some words"}\n')
+    sources = json.dumps([str(tmp_path / name) for name in ("a.txt", "b.txt", "c.jsonl")])
+    run = trained(tmp_path, tmp_path / "run", f"data.path={sources}", "data.val_fraction=0")
+    (text,), (midi,) = (raymill.generate(run, [], ANY_TOKEN, output=tmp_path / name) for name in ("s.txt", "s.mid"))
+    assert song_checker.compare(song := Path(text).read_text().split(), midi) and song[:4] == HEADER.split()
+
+
 def test_a_song_ends_with_every_instrument_banned(runs):
     (song,) = raymill.generate(runs["events"], [], [*ANY_TOKEN, "generate.ban=bass,clean,distorted,drums"])
     song_checker.check(song.split())
@@ -119,10 +137,14 @@ def test_no_take_replaces_a_file(runs, tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
 
 
-def test_a_model_that_did_not_note_its_kind_of_events_is_constrained_too(runs, tmp_path):
-    notes = shutil.copytree(runs["events"], tmp_path / "run") / "model/raymill.json"
+def forget_the_kind(run):
+    notes = run / "model/raymill.json"
     older = {name: value for name, value in json.loads(notes.read_text()).items() if name != "tablature"}
     notes.write_text(json.dumps(older).ljust(notes.stat().st_size))
+
+
+def test_a_model_that_did_not_note_its_kind_of_events_is_constrained_too(runs, tmp_path):
+    forget_the_kind(shutil.copytree(runs["events"], tmp_path / "run"))
     song_checker.check(raymill.generate(tmp_path / "run/model", [], ANY_TOKEN)[0].split())
 
 
@@ -140,5 +162,7 @@ def test_events_of_another_kind_are_written_freely(tmp_path):
     run = trained(tmp_path / "songs", tmp_path / "run", "data.extend_tokenizer=true")
     songs = raymill.generate(run, ["harp:d"], [*ANY_TOKEN, "generate.length=9", "generate.takes=12"])
     assert "harp:c" in " ".join(songs)
+    forget_the_kind(run)
+    assert raymill.generate(run / "model", ["harp:d"])[0].startswith("harp:d")
     with pytest.raises(raymill.InputError, match=r"name a \.txt file"):
         raymill.generate(run, output=tmp_path / "song.mid")

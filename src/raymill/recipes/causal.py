@@ -342,6 +342,8 @@ class CausalRecipe[C: settings.Config](Recipe[C, CausalLM]):
             return composing.compose_songs(model, inputs, output, keys)
         if model.notes.get("speech", {}).get("speaks"):
             return speaking.speak(model, inputs, output, keys)
+        if output and "first_events" in model.notes:  # songs were one source of a mixture
+            return composing.compose_songs(model, inputs, output, keys)
         if output:
             raise InputError("--output: this model's result is printed, unless --data names records to answer")
         if "speech" in model.notes:

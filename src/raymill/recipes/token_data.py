@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +39,7 @@ class TokenData:
         self._paired = paired  # the records are preferences
         self._found: dict[str, discovery.Found] = {}
         self._chats: list[bool] = []  # whether each set of records that was indexed holds any
+        self._songs: dict[str, Any] = {}  # notes on the first one
         self._speech = Counter[int](), Counter[int]()  # as `speech_corpus.sizes`, of all sources
 
     def _find(self, key: str, location: str) -> tuple[splits.Files, splits.Files]:
@@ -76,7 +78,7 @@ class TokenData:
         if spoken := [file for found in sources if found.kind == "speech" for file in found.train]:
             speech_tokens.add(spec, data, spoken)  # first, so that all sources have one tokenizer
         train, val = mixed(data, [self._source(found, (named or found).kind, spec) for found in sources])
-        spec.notes |= speech_tokens.notes_on(*self._speech)
+        spec.notes |= speech_tokens.notes_on(*self._speech) | self._songs
         if all(found.kind == "stream" for found in sources):
             spec.notes["chat"] = False
         elif self._chats:
@@ -98,9 +100,9 @@ class TokenData:
             if found.kind == "speech":
                 for counts, more in zip(self._speech, speech_corpus.sizes(indexed.index), strict=True):
                     counts.update(more)
-            if found.kind == "songs" and len(indexed.index):
+            if found.kind == "songs" and len(indexed.index) and not self._songs:
                 (first,) = indexed.examples(indexed.index.some([0])).read(np.array([0]), 0)
-                spec.notes |= composing.notes_on(spec.tokenizer.decode(first[:-1], skip_special_tokens=True).split())
+                self._songs = composing.notes_on(spec.tokenizer.decode(first[:-1], skip_special_tokens=True).split())
             train, val = indexed.split(self.indexer, fraction)
         if found.val and self.data.val_path:
             self._refuse_unlike(val_kind, found.val, spec)

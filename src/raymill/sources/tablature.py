@@ -128,6 +128,15 @@ def is_tablature(events: Sequence[str]) -> bool:
         return False
 
 
+def with_whole_artist(words: list[str]) -> list[str]:
+    """A song's events from its words. The artist's name may have several."""
+    size = next((at for at, word in enumerate(words) if at and (":" in word or word == MEASURE)), len(words))
+    first, following = "".join(words[:1]), "".join(words[size : size + 1])
+    is_name = first.startswith("artist:") or (following.startswith("downtune:") and not _parse(first))
+    size -= size > 1 and words[size - 1] == "start" and not following.startswith("downtune:")
+    return [" ".join(words[:size]), *words[size:]] if is_name else words
+
+
 def playable() -> Iterator[str]:
     """The events that a model may add to a song: those whose numbers Guitar Pro and MIDI can hold."""
     yield from ("start", MEASURE, END, *(f"{name}:rest" for name in (*STRINGS, DRUMS)))

@@ -71,15 +71,16 @@ class Ban(transformers.LogitsProcessor):
 
 def notes_on(events: list[str]) -> dict[str, Any]:
     """From the beginning of the first training song: what it has before its first note, and whether it is tablature."""
-    name = next((at for at, event in enumerate(events[:9]) if event.startswith("downtune:")), 0)
-    if name > 1 and not tablature.is_tablature(events[:name]):  # an artist's name with spaces
-        events = [" ".join(events[:name]), *events[name:]]
+    events = tablature.with_whole_artist(events)
     header = events[: events.index(MEASURE) + 1 if MEASURE in events else 1]
     return {"first_events": header, "tablature": tablature.is_tablature(events)}
 
 
 def _writes_tablature(model: CausalLM) -> bool:
-    return bool(model.notes.get("tablature", tablature.is_tablature(model.notes.get("first_events", []))))
+    # An older model noted only its header, and `new_measure` alone may begin events of any kind.
+    header = model.notes.get("first_events", [])
+    has_tuning = any(event.startswith("downtune:") for event in header)
+    return bool(model.notes.get("tablature", has_tuning and tablature.is_tablature(header)))
 
 
 def _tokens(model: CausalLM, words: Words, events: Sequence[str]) -> list[int]:
@@ -90,7 +91,7 @@ def _beginning(model: CausalLM, events: list[str]) -> list[str]:
     """Without a final `end`. With an empty prompt, a pretrained model would write prose."""
     first = model.notes.get("first_events", [])
     events = (events[:-1] if events[-1:] == [END] else events) or first
-    return tablature.beginning(events, first) if _writes_tablature(model) else events
+    return tablature.beginning(tablature.with_whole_artist(events), first) if _writes_tablature(model) else events
 
 
 def _continue_events(model: CausalLM, words: Words, events: list[str], settings: Generate) -> list[str]:
@@ -135,6 +136,8 @@ def _read(model: CausalLM, prompt: str, may_be_file: bool) -> list[str]:
     if may_be_file and not is_file and prompts.file_named(prompt):
         raise InputError(f"{prompt}: a song is read from a .txt file with one event a line")
     events = read_events(storage.resolve(prompt)) if is_file else prompt.split()
+    if _writes_tablature(model):  # a line may have many events, as a preview does
+        events = " ".join(events).split()
     with blame(prompt if is_file else "the prompt"):
         return _beginning(model, events)
 
