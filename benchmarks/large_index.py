@@ -3,6 +3,7 @@
 python -m benchmarks.large_index [MILLIONS...]
 """
 
+import argparse
 import json
 import resource
 import subprocess
@@ -41,7 +42,7 @@ class Probe(raymill.Callback):
 
 
 def write(folder: Path, examples: int) -> None:
-    folder.mkdir()
+    folder.mkdir(parents=True, exist_ok=True)
     for number in range(examples // PER_FILE):
         random = np.random.default_rng(number)
         bounds = np.append(0, np.cumsum(random.integers(2, 15, PER_FILE))).astype(np.int32)
@@ -72,22 +73,27 @@ def run(scratch: Path, name: str, engine: str) -> dict[str, float]:
         [sys.executable, "-c", f"import {__spec__.name} as m, sys; m.train(sys.argv[1])", json.dumps(config)],
         check=True,
     )
-    found = json.loads((scratch / f"{name}.json").read_text())
-    return found | {"step 1": found["step 1"] - began}
+    found = json.loads((file := scratch / f"{name}.json").read_text())
+    file.write_text(json.dumps(found := found | {"step 1": found["step 1"] - began}))
+    return found
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("millions", nargs="*", type=int, default=[1, 100])
+    parser.add_argument("--keep", type=Path, help="a folder for the data and the index, which a second call reuses")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {int(millions): Path(scratch, millions) for millions in sys.argv[1:] or ("1", "100")}
-        first = {}
+        folders = {millions: Path(arguments.keep or scratch, str(millions)) for millions in arguments.millions}
         for millions, folder in folders.items():
-            folder.mkdir()
-            write(folder / "data", millions * 10**6)
-            first[millions] = run(folder, "first", "ray")
+            if not (folder / "first.json").exists():
+                write(folder / "data", millions * 10**6)
+                run(folder, "first", "ray")
+        first = {millions: json.loads((folder / "first.json").read_text()) for millions, folder in folders.items()}
         waits: dict[int, list[list[float]]] = {millions: [] for millions in folders}
-        for attempt in range(3):
+        for name in (f"run-{time.time_ns()}" for _ in range(3)):
             for millions, folder in folders.items():
-                waits[millions].append([run(folder, f"run-{attempt}", "local")["step 1"] for _ in ("start", "resume")])
+                waits[millions].append([run(folder, name, "local")["step 1"] for _ in ("start", "resume")])
     print(
         "| Examples | Driver's peak | Worker's peak | Step 1, indexing on Ray | With the index | Resume |\n"
         + "|---" * 6
