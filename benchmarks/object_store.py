@@ -210,7 +210,9 @@ def _joined(rows: list[Any]) -> list[np.ndarray]:
 
 def litdata(location: str, workers: int) -> float:
     from litdata import StreamingDataLoader, StreamingDataset
+    from litdata.streaming import downloader
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # its fastest client, on a store without TLS
     dataset = StreamingDataset(location, cache_dir=tempfile.mkdtemp(), shuffle=True, max_pre_download=8)
     loader = StreamingDataLoader(
         dataset,

@@ -49,7 +49,6 @@ def serve() -> Iterator[Any]:
         AWS_SECRET_ACCESS_KEY="test",
         AWS_DEFAULT_REGION="us-east-1",
         AWS_EC2_METADATA_DISABLED="true",
-        AWS_ALLOW_HTTP="true",
     )
     context = multiprocessing.get_context("spawn")
     counts, ready = context.Array("q", 2), context.Event()
