@@ -62,11 +62,10 @@ class _ReadAhead:
             self._thread.start()
 
     def _run(self, loader: "Loader", size: int) -> None:
-        spans.nodes.set(loader.nodes)
-        with suppress(InputError, OSError, RuntimeError):  # the read itself reports it; the last is Python's exit
+        with suppress(OSError, RuntimeError):  # the read itself reports it; the latter is Python's exit
             while steps := range(self._reached, min(self._reached + size, self._goal)):
                 self._reached = steps.stop
-                loader.examples.fetch(np.concatenate([row for step in steps for row in loader.plan.rows(step)]))
+                loader.fetch(steps)
 
 
 @dataclass(frozen=True)
@@ -80,6 +79,13 @@ class Loader:
     nodes: int = 1  # that read
     last_step: int = 0  # up to which it may read ahead
     _ahead: _ReadAhead = field(default_factory=_ReadAhead, init=False)
+
+    def fetch(self, steps: range) -> None:
+        """All workers' examples, as those of this node are spread over the same extents."""
+        spans.nodes.set(self.nodes)
+        with suppress(InputError):  # `load` reports it
+            if rows := [row for step in steps for row in self.plan.rows(step)]:
+                self.examples.fetch(np.concatenate(rows))
 
     def load(self, steps: range, again: bool = True) -> Chunk:
         spans.nodes.set(self.nodes)
@@ -138,6 +144,7 @@ def _read_here(loader: Loader, parts: list[range]) -> Iterable[Chunk]:
 
 def _chunks(loader: Loader, steps: range, read: Reader) -> Iterator[Chunk]:
     """The first step is loaded alone. Its size decides how many of the others make a chunk."""
+    loader.fetch(steps[:1])  # waiting for a store says nothing of the decoder's speed
     began, loaded = time.perf_counter(), loader.load(steps[:1])
     quick = int(_CHUNK_SECONDS / (time.perf_counter() - began))
     yield loaded

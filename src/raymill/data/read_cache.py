@@ -1,5 +1,6 @@
 """Byte ranges of remote files on this node's disk. All its workers and trials share them, and each is fetched once."""
 
+import fcntl
 import mmap
 import os
 import tempfile
@@ -8,8 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-
-from filelock import FileLock
 
 from raymill import storage
 from raymill.data.fingerprints import digest
@@ -58,7 +57,8 @@ def trim(size: int) -> None:
 
 def _fetch(file: str, wanted: Range) -> None:
     global _added
-    with FileLock(lock := f"{file}.lock"):
+    with open(lock := f"{file}.lock", "w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)  # `filelock` would poll
         if not os.path.exists(file):
             content = storage.read_exactly(*wanted)
             with _trimming:
