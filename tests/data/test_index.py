@@ -1,6 +1,7 @@
 import os
 import shutil
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -71,3 +72,21 @@ def test_large_data_is_scanned_by_other_processes_in_order(data, tmp_path, monke
     result = Indexer(str(tmp_path / "cache")).scan(found, (), lambda: tasks)
     assert result["size"].tolist() == [5, 10]
     assert os.cpu_count() == 1 or os.getpid() not in result["process"]
+
+
+def test_files_are_looked_at_once_however_many_tasks_there_are(data, tmp_path):
+    found = files.find_files(str(data), (".txt",))
+    with mock.patch.object(storage, "stat", wraps=storage.stat) as stat:
+        Indexer(str(tmp_path / "cache")).scan(found, (), lambda: [partial(size_of, found[0].location)] * 9)
+    assert stat.call_count == len(found)
+
+
+def test_what_was_indexed_of_a_file_that_changed_is_not_used_once_it_is_put_back(data, tmp_path):
+    def tasks():
+        return [lambda _: (data / "a.txt").write_text("much longer") and Part({"size": [11]})] * 2
+
+    indexer = Indexer(str(tmp_path / "cache"))
+    with pytest.raises(InputError, match=r"a\.txt: changed while it was being indexed"):
+        indexer.scan(indexer.find("data.path", str(data), (".txt",)), (), tasks)
+    (data / "a.txt").write_text("a.txt")
+    assert scan(data, tmp_path / "cache")[0]["size"].tolist() == [5, 10]

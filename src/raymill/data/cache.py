@@ -118,7 +118,7 @@ class Cache:
     ) -> tuple[Index, list[str]]:
         def name_of(number: int, task: Task | Piece) -> str:
             if not isinstance(task, Piece):
-                return digest((key, number))
+                return digest((key, number, stamps))  # any file may change unseen before the last task ends
             name = digest((CACHE_VERSION, settings, task.detail, [(at, self._hashes[at]) for at in task.locations]))
             alike[name] += 1
             return digest((name, alike[name]))
@@ -126,9 +126,10 @@ class Cache:
         def call_of(task: Task | Piece, folder: str) -> Callable[[], Header]:
             if isinstance(task, Piece):
                 return partial(parts.run, task.task, folder, [by_location[at] for at in task.locations])
-            return partial(parts.run, task, folder, files)
+            return partial(parts.run, task, folder, ())
 
         by_location, alike = {file.location: file for file in files}, Counter[str]()
+        stamps = digest(list(map(fingerprints.stamp, files)))
         named = {name_of(number, task): task for number, task in enumerate(tasks())}
         found = self._finished(dict(zip(named, storage.in_threads(self._header, named), strict=True)))
         lacking = {name: storage.join(self.location, name) for name in named if name not in found}
@@ -137,6 +138,8 @@ class Cache:
         results = self.mapper(calls) if parallel else (call() for call in calls)
         for header, name in zip(_shown("indexing", results, len(calls), len(found)), lacking, strict=True):
             found[name] = lacking[name], header
+        if not all(isinstance(task, Piece) for task in named.values()):
+            parts.refuse_changed(files)
         self._note_written({folder: found[name][1].hashes for name, folder in lacking.items()})
         headers = [found[name][1] for name in named]
         index = Index.of(key, [found[name][0] for name in named], headers)

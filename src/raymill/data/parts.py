@@ -64,9 +64,10 @@ def _row_type(columns: list[Any]) -> np.dtype:
     return np.dtype([(name, kind, tuple(shape)) for name, kind, shape in columns])
 
 
-def _refuse_changed(files: Sequence[DataFile]) -> None:
+def refuse_changed(files: Sequence[DataFile]) -> None:
     """An index of new bytes must not be stored under the fingerprint of the old."""
-    for file, now in zip(files, storage.in_threads(storage.stat, (file.location for file in files)), strict=True):
+    found = Context().run(list, storage.in_threads(storage.stat, (file.location for file in files)))  # in no listing
+    for file, now in zip(files, found, strict=True):
         if (file.size, file.modified_ns // 10**9) != (now.size, now.modified_ns // 10**9):
             raise InputError(f"{file.location}: changed while it was being indexed; run the command again")
 
@@ -78,7 +79,7 @@ def run(task: Task, folder: str, reads: Sequence[DataFile]) -> Header:
 
 def _run(task: Task, folder: str, reads: Sequence[DataFile]) -> Header:
     part = task(target_in(folder))
-    _refuse_changed(reads)
+    refuse_changed(reads)
     columns = {name: np.asarray(values) for name, values in part.columns.items()}
     described = [[name, values.dtype.str, values.shape[1:]] for name, values in columns.items()]
     rows = np.zeros(len(next(iter(columns.values()), ())), _row_type(described))
