@@ -1,5 +1,7 @@
 """An index that is too large to hold, here one of over 32 examples."""
 
+import gzip
+import json
 import os
 import pickle
 import tempfile
@@ -16,6 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 import tiny
 from clusters import s3_environment
+from distill.conftest import DataSets
 from support import assert_same_curve
 
 import raymill
@@ -26,6 +29,7 @@ from raymill.data import cache as indexing
 from raymill.data import parts, read_cache, spans
 from raymill.data.examples import Joined
 from raymill.data.loading import Loader, prefetch
+from raymill.run.folder import asset_hashes
 
 
 @pytest.fixture
@@ -100,6 +104,21 @@ def test_a_run_of_version_3_keeps_its_order_beyond_one_window(tmp_path, monkeypa
         assert first == second
 
 
+def test_cached_windows_follow_a_new_max_length(windows, tmp_path):
+    values = tiny.config(tiny.speech_corpus(tmp_path / "data", 80, 0), tmp_path / "run")
+    job_of(values, tmp_path / "cache")
+    cached, fresh = (job_of(values, tmp_path / name, "data.max_length=200") for name in ("cache", "fresh"))
+    assert {window.pack_length for _, window in cached.corpus.train.windows()} == {200}
+    assert cached.plan.rows_per_epoch == fresh.plan.rows_per_epoch
+
+
+def test_one_large_document_is_never_all_held_out(windows, tmp_path):
+    data = tiny.write_lines(tmp_path / "one.jsonl", [{"input_ids": [5] * 200}])
+    values = tiny.config(data, tmp_path / "run", "data.max_length=5", "data.val_fraction=0.99")
+    corpus = job_of(values, tmp_path / "cache").corpus
+    assert len(corpus.train) == 50 and corpus.val is None
+
+
 def test_whole_batches_of_ids_are_read_as_single_rows_are(tmp_path):
     values = numbered(tmp_path / "data", files=1)
     lines = tiny.write_lines(tmp_path / "ids.jsonl", pq.read_table(tmp_path / "data").to_pylist())
@@ -141,6 +160,24 @@ def test_indexing_goes_on_after_a_kill_and_reads_only_new_or_damaged_shards(wind
     pq.write_table(pa.table({"input_ids": [[9, 9, 9]]}), tmp_path / "data/03a.parquet")
     corpus = indexed().corpus
     assert tasks[12:] == ["03a.parquet"] and len(corpus.train) + len(corpus.val) == 1001
+
+
+def test_a_new_compressed_shard_is_the_only_one_that_is_read(tasks, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for name in "bca":
+        tasks.clear()
+        (data / f"{name}.jsonl.gz").write_bytes(gzip.compress(json.dumps({"text": f"about {name}"}).encode()))
+        job_of(tiny.config(data, tmp_path / "run"), tmp_path / "cache")
+        assert tasks == [f"{name}.jsonl.gz", f"{name}.jsonl"]
+
+
+def test_cached_token_counts_are_of_the_texts_that_are_trained_on(tmp_path):
+    sets = DataSets(tmp_path)
+    rows = [row for row in sets.rows(300, longest=5) if len(row[0]) == 4]
+    values = sets.config(sets.shards(rows), data={"max_train_examples": 4})
+    first = job_of(values, tmp_path / "cache")
+    cached, fresh = (job_of(values, tmp_path / name, "data.val_fraction=0.5") for name in ("cache", "fresh"))
+    assert asset_hashes(first.corpus.assets) != asset_hashes(fresh.corpus.assets) == asset_hashes(cached.corpus.assets)
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ import pyarrow as pa
 from raymill import storage
 from raymill.data.files import DataFile, list_files
 from raymill.data.index import Indexer, Part
+from raymill.data.parts import Piece
 from raymill.errors import InputError, blame
 from raymill.formats import zips
 
@@ -60,7 +61,8 @@ def unpacked(indexer: Indexer, archives: Sequence[DataFile], wanted: tuple[str, 
     """The content of each compressed file, and the `wanted` kinds of file in each zip."""
     if not archives:
         return []
-    index = indexer.scan(archives, ("unpacked", wanted), lambda: [partial(_unpack, file, wanted) for file in archives])
+    tasks = [Piece(partial(_unpack, file, wanted), [file.location]) for file in archives]
+    index = indexer.scan(archives, ("unpacked", wanted), lambda: tasks)
     found = []
     for archive, folder in zip(archives, index.written, strict=True):
         is_zip = archive.name.lower().endswith(".zip")

@@ -34,6 +34,10 @@ class Indexed:
     # Examples of one group, such as a document's pieces, stay on one side of a split. With None, the last are held out.
     groups: Callable[[Index], np.ndarray] | None
 
+    def no_examples(self) -> Examples:
+        """It packs and collates as any window does, and needs none loaded."""
+        return self.examples(self.index.with_rows(self.index.read([])))
+
     def split(self, indexer: Indexer, fraction: float) -> tuple[Examples, Examples | None]:
         """Training and validation examples."""
         if len(self.index) > cache.HELD_EXAMPLES and indexer.version > 3:
@@ -69,9 +73,9 @@ def _write(indexed: Indexed, fraction: float, block: int, count: int, numbers: l
             val = np.concatenate([np.arange(*run) for run in runs]) >= size - round(fraction * size)
         with storage.open_output(f"{target}.{number}.npz") as file:
             np.savez(file, allow_pickle=False, held_out=val, **index.columns)
-        examples = indexed.examples(index)
-        sides = [examples.lengths[chosen] for chosen in (~val, val)]
-        notes.append([[len(side), int(side.sum()), int(side.max(initial=0)), examples.pack_length] for side in sides])
+        lengths = indexed.examples(index).lengths
+        sides = lengths[~val], lengths[val]
+        notes.append([[len(side), int(side.sum()), int(side.max(initial=0))] for side in sides])
     return Part({}, notes=notes)
 
 
@@ -99,10 +103,10 @@ class _Window(Examples):
     store: _Store
     location: str
     held_out: bool
+    pack_length: int | None = field()  # not the default of `Examples`
     count: int
     total: int
     longest: int
-    pack_length: int | None
     changes: list[Callable[[Examples], Examples]] = field(default_factory=list)
 
     @property
@@ -130,9 +134,7 @@ class _Window(Examples):
 
     @cached_property
     def _empty(self) -> Examples:
-        """It collates as any window does, and needs none loaded."""
-        indexed = self.store.indexed
-        examples = indexed.examples(indexed.index.with_rows(indexed.index.read([])))
+        examples = self.store.indexed.no_examples()
         for change in self.changes:
             examples = change(examples)
         return examples
@@ -164,19 +166,19 @@ def _windows(indexer: Indexer, indexed: Indexed, fraction: float) -> tuple[Examp
         shares = np.array_split(np.arange(count), min(count, _MOST_TASKS))
         return [partial(_write, indexed, fraction, block, count, share.tolist()) for share in shares]
 
-    written, store = (
-        indexer.derive(("windows", index.key, fraction, most), tasks, len(index) * _ROW_BYTES),
-        _Store(indexed),
-    )
+    written = indexer.derive(("windows of", index.key, fraction, most), tasks, len(index) * _ROW_BYTES)
+    store, pack_length = _Store(indexed), indexed.no_examples().pack_length  # which no index depends on
     found = [(target, sides) for target, notes in zip(written.written, written.notes, strict=True) for sides in notes]
     train, val = (
         [
-            _Window(store, f"{target}.{at}.npz", side, *sides[side])
+            _Window(store, f"{target}.{at}.npz", side, pack_length, *sides[side])
             for at, (target, sides) in enumerate(found)
             if sides[side][0]
         ]
         for side in (False, True)
     )
+    if not train:  # of very few groups, chance may take all
+        return _windows(indexer, indexed, 0)
     return Joined(train), Joined(val) if val else None
 
 

@@ -1,5 +1,6 @@
 """Texts with their teacher's vectors, read one at a time and joined without padding."""
 
+import zlib
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -72,7 +73,9 @@ def _count_tokens(size: int, window: Examples) -> np.ndarray:
 
 
 def token_counts(indexer: Indexer, texts: Examples, token_map: TokenMap) -> np.ndarray:
-    return over_windows(indexer, texts, "tokens", partial(_count_tokens, token_map.size), summed=True).sum(0)
+    # Two subsets may be alike in size, so those in memory are known by their content.
+    held = [zlib.crc32(np.array(each.ids.crc).tobytes()) for _, each in texts.windows() if isinstance(each, Texts)]
+    return over_windows(indexer, texts, ("tokens", held), partial(_count_tokens, token_map.size), summed=True).sum(0)
 
 
 def _with_rates(rates: np.ndarray, texts: Any, _: int) -> Examples:
