@@ -124,7 +124,7 @@ def test_each_source_has_its_own_validation_loss(tmp_path, capsys):
     assert "val_loss/speech" in rows(tmp_path / "run")[3] and "val_loss/speech" in (
         tmp_path / "run/report.html"
     ).read_text().replace("\\u002f", "/")
-    assert "source speech: 12 examples, 30.0% of the tokens, seen " in said
+    assert "source speech: 12 examples, 30.0% of the tokens, seen " in said and "the weights, an epoch has" in said
     assert raymill.evaluate(tmp_path / "run")["val_loss/prose"] == pytest.approx(losses[2], rel=1e-5)
     assert raymill.evaluate(tmp_path / "run", data=tmp_path / "speech")["val_loss"] == pytest.approx(
         losses[1], rel=1e-5
@@ -159,10 +159,12 @@ def test_a_recipe_of_one_s_own_takes_a_mixture(tmp_path):
         ("data.path.speech.weight=null", "speech has no weight"),
         ("data.path.1.weight=-1", r"data.path.1.weight: should be greater"),
         ("data.path.nobody.weight=1", "there is no source nobody, only pairs, speech, prose"),
+        ("data.path.prose=2", "name a source and its path, weight or name"),
         ("data.path.0.wieght=1", "a source has path, weight and name"),
         ("data.path.0.name=a,b", "data.path.0.name: "),
         ("data.path.0.weight=1e-300", "too far apart"),
         ("data.path.prose.path=pairs.jsonl", r"pairs.jsonl, or a copy of it, is in two sources"),
+        ("train.best_metric=val_loss/book", "the sources give no val_loss/book, only val_loss, val_loss/pairs"),
         ("data.path.prose.path=gone.txt", "gone.txt does not exist"),
     ],
 )

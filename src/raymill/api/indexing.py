@@ -93,12 +93,24 @@ def _job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
     pins = {"validation_fingerprint": splits.validation_fingerprint(indexer)} if data.val_path else {}
     corpus = replace(corpus, train=corpus.train.sample(data.max_train_examples), val=val)
     plan = plan_for(indexer, corpus.train, recipe.config.train, recipe.config.seed)
-    return Job(recipe, corpus, plan, fingerprint, len(indexer.skipped), pins=pins)
+    job = Job(recipe, corpus, plan, fingerprint, len(indexer.skipped), pins=pins)
+    check_source_of(job, "train.best_metric", recipe.config.train.best_metric)
+    return job
+
+
+def check_source_of(job: Job, key: str, metric: str) -> None:
+    """Refuses `val_loss/NAME` for no source of a mixture. A recipe of one's own may give such metrics itself."""
+    if job.recipe.mixes and job.config.data.sources and "/" in metric:
+        given = [f"val_loss/{name}" for name in (sources_of(job.corpus.val) if job.corpus.val else ()) if name]
+        if metric not in given:
+            raise InputError(f"{key}: the sources give no {metric}, only {', '.join(['val_loss', *given])}")
 
 
 def describe(job: Job) -> str:
     corpus, plan = job.corpus, job.plan
     packs = f" in {plan.rows_per_epoch:,} packs, {plan.fill:.1%} full" if plan.fill else ""
+    if plan.tokens_per_epoch != corpus.train.total_length():
+        packs = f"; by the weights, an epoch has {plan.tokens_per_epoch:,}{packs}"
     return (
         f"{len(corpus.train):,} training examples ({corpus.train.total_length():,} tokens{packs}), "
         f"{len(corpus.val or ()):,} for validation; {job.steps:,} steps"

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from raymill import storage
-from raymill.api.indexing import describe, index_for_trials, mapper_for
+from raymill.api.indexing import check_source_of, describe, index_for_trials, mapper_for
 from raymill.api.signals import stop_requests
 from raymill.api.sweep_requests import Request, check_same_sweep, first_that_works, read_sweep
 from raymill.api.training import recording_failure
@@ -62,6 +62,7 @@ class _Driver:
             job, indexer = index_for_trials(recipe, self._folder.root, self._mapper, self._version)
             if not job.corpus.val:
                 raise InputError("a sweep needs validation data: set data.val_path or data.val_fraction")
+            check_source_of(job, "sweep.metric", self.sweep.metric)
             for notice in (*indexer.all_notices(), describe(job).rpartition(";")[0]):
                 if notice not in self._said:
                     self._said.add(notice)

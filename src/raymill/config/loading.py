@@ -124,12 +124,9 @@ def _source(sources: list[Any], name: str, key: str) -> dict[str, Any]:
 def set_key(values: dict[str, Any], key: str, value: Any) -> None:
     *sections, last = key.split(".")
     data = values.get("data")
-    if (
-        len(sections) == 3
-        and key.startswith("data.path.")
-        and isinstance(data, dict)
-        and isinstance(data.get("path"), list)
-    ):
+    if key.startswith("data.path.") and isinstance(data, dict) and isinstance(data.get("path"), list):
+        if len(sections) != 3:
+            raise InputError(f"{key}: name a source and its path, weight or name, as in data.path.0.weight")
         values, sections = _source(data["path"], sections[2], key), []
     for section in sections:
         if values.get(section) is None:
