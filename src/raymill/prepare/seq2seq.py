@@ -15,10 +15,10 @@ from raymill.data.cache import PARALLEL_FROM_BYTES
 from raymill.data.files import DataFile
 from raymill.data.fingerprints import digest, fingerprint
 from raymill.data.index import map_in_processes
-from raymill.errors import BadRecords, InputError, blame, needs_extra, notify
+from raymill.errors import InputError, blame, needs_extra, notify
 from raymill.formats import tfexample, tfrecord
 from raymill.formats.tfrecord import locate_records
-from raymill.prepare.framework import Preparation
+from raymill.prepare.framework import Preparation, refuse_problems
 from raymill.prepare.maestro import SplitFile, stem
 from raymill.sources.frames import audio, events, inventory, midi, notes
 from raymill.sources.frames.layout import DESCRIPTION, NOTES, NUMBER, SEGMENTS, SOURCE, FrameLayout, described
@@ -187,16 +187,10 @@ class _Seq2Seq(Preparation):
         self, recordings: list[Recording], problems: list[str], layout: FrameLayout, output: str, skip_bad: bool
     ) -> None:
         self.recordings, self.problems, self.layout, self.skip_bad = recordings, problems, layout, skip_bad
-        self._refuse_problems(usable=len(recordings))
+        refuse_problems(problems, skip=skip_bad and bool(recordings))
         self.output, self.total = output, len(recordings)
         self.shards = [storage.join(output, f"{recording.name}.tfrecord") for recording in recordings]
         self.outcomes: list[Outcome] = []
-
-    def _refuse_problems(self, usable: int) -> None:
-        if self.problems and not (self.skip_bad and usable):
-            for problem in self.problems[1:]:
-                notify(f"bad: {problem}")
-            raise InputError(f"{BadRecords(self.problems)}; --skip-bad leaves such files out")
 
     def check_output(self) -> None:
         if storage.is_file(self.output):
@@ -223,7 +217,7 @@ class _Seq2Seq(Preparation):
     def finish(self) -> dict[str, int]:
         self.problems += [outcome.problem for outcome in self.outcomes if outcome.problem]
         made = [shard for shard, outcome in zip(self.shards, self.outcomes, strict=True) if not outcome.problem]
-        self._refuse_problems(usable=len(made))
+        refuse_problems(self.problems, skip=self.skip_bad and bool(made))
         if stale := self.present - set(made):
             raise InputError(f"--output: {min(stale)} was made from files that are bad now; mend them, or remove it")
         for problem in self.problems:

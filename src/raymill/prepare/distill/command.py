@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,10 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raymill import storage
-from raymill.cluster import on_cluster, uses_ray
+from raymill.cluster import uses_ray
 from raymill.config import Scale
 from raymill.config.distill import MAX_POSITIONS, POSITIONS
-from raymill.config.loading import validate
 from raymill.data import files
 from raymill.data.fingerprints import PIECE_BYTES, fingerprint, sampled_fingerprint
 from raymill.errors import InputError, blame, notify
@@ -28,7 +27,7 @@ from raymill.prepare.distill.labelling import Labeller, shard_name
 from raymill.prepare.distill.teacher import TeacherFiles
 from raymill.prepare.distill.tokenizer import TeacherTokenizer
 from raymill.prepare.distill.wordpiece import parse_replacements
-from raymill.prepare.framework import Preparation
+from raymill.prepare.framework import Preparation, map_on_ray, scale_of
 from raymill.process import allowed_threads
 from raymill.sources.teacher_vectors.dataset import DESCRIPTION, FORMAT, STARTED
 from raymill.sources.teacher_vectors.token_map import ALL, MAP, SEEN, SPECIAL, UNK, TokenMap
@@ -158,16 +157,7 @@ class _Distill(Preparation):
             with ThreadPoolExecutor(2, "raymill-shards") as groups, closing(labeller(scale.device, threads)) as label:
                 yield from groups.map(label, self.pending)
             return
-        from raymill.cluster import pool, resources, session
-        from raymill.engine import hardware
-
-        with ExitStack() as stack:
-            with blame("--workers, --device"):
-                if not on_cluster():
-                    hardware.check_room(scale.device, scale.workers)
-                placement = resources.place(scale, stack.enter_context(session.connect(scale.workers)))
-            make = partial(labeller, placement.device, placement.threads)
-            yield from pool.map_in_actors(make, self.pending, scale.workers, placement)
+        yield from map_on_ray(labeller, self.pending, scale)
 
     def finish(self) -> dict[str, Any]:
         options, size, lengths = self.options, self.options.shard_size, self.lengths
@@ -220,8 +210,6 @@ def prepare_distill(
     **options: Any,
 ) -> dict[str, Any]:
     """Writes, or completes, the data set at `output`. Returns its dataset.json. The options are the command's."""
-    scale = validate(Scale, {"workers": workers, "engine": engine, "device": device})
-    if workers > 1 and engine == "local":
-        raise InputError(f"--workers is {workers}, but --engine local is one process")
+    scale = scale_of(workers, engine, device)
     chosen = Options(**options)
     return _Distill(TeacherFiles.of(teacher, chosen.layer), corpus, storage.resolve(output), chosen, scale).run()
