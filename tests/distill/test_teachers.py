@@ -14,6 +14,7 @@ from sentence_transformers.sentence_transformer import modules
 from support import assert_same_curve
 
 import raymill
+from raymill.data.files import list_files
 from raymill.demos import distill as demo
 from raymill.errors import InputError
 from raymill.models.student import export
@@ -117,6 +118,17 @@ def test_sentence_transformers_gives_the_students_vectors_with_the_teachers_pool
         np.testing.assert_allclose(
             found, torch.nn.Sequential(*after)(features)["sentence_embedding"][0].detach(), atol=1e-5
         )
+
+
+def test_an_export_inside_a_data_folder_is_not_data(corpus, tmp_path):
+    encoders.write(tmp_path / "teacher", "bert")
+    prepare_distill(tmp_path / "teacher", corpus, tmp_path / "data")
+    raymill.train(config(tmp_path, None))
+    raymill.export(tmp_path / "run"), raymill.export(tmp_path / "run")
+    (mine := tmp_path / "run/export/2024_texts/train.json").parent.mkdir()
+    mine.write_text("[]")
+    assert (tmp_path / "run/export/2_Pooling/config.json").exists()
+    assert [file.location for file in list_files(str(tmp_path / "run"))] == [str(mine)]
 
 
 def test_the_small_student_trains_no_embeddings_of_unseen_tokens(corpus, tmp_path):

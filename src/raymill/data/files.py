@@ -19,6 +19,7 @@ _CACHE_ENTRY = re.compile(r"(cache/[0-9a-f]{32}|dataset_shards)/.*")
 _RUN_ENTRY = re.compile(
     r"(checkpoints|model(-\d+)?|rungs|ray_train|tensorboard|wandb|trials/\d{4,})/.*"
     r"|export(-\d+)?/[^/]*\.(json|txt|jinja|safetensors|onnx|npy)"
+    r"|export(-\d+)?/(\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)|additional_chat_templates/[^/]*)"
     r"|(config|best)\.yaml|(metrics|trials)\.csv|(summary|profile|trackers|point|data_files|execution)\.json|report\.html"
 )
 
