@@ -117,6 +117,31 @@ def test_eval_gives_mir_evals_scores_of_the_files_that_generate_writes(transcrib
     assert json.loads((transcriber[0] / "summary.json").read_text())["val_recordings"] == 2
 
 
+def test_recordings_are_whole_in_an_index_of_several_windows(transcriber, tmp_path, monkeypatch):
+    for seed in (1, 2, 3):
+        write_pair(tmp_path / f"raw/{seed}", 100 + seed, seconds=seed)
+    prepare_seq2seq(tmp_path / "raw", tmp_path / "data", frames=16, bins=96)
+    wanted = raymill.evaluate(transcriber[0], data=tmp_path / "data")
+    monkeypatch.setattr("raymill.data.cache.HELD_EXAMPLES", 16)
+    monkeypatch.setattr("raymill.data.index_windows._FEWEST_BLOCKS", 4)
+    found = raymill.evaluate(transcriber[0], data=tmp_path / "data")
+    assert found["val_recordings"] == 3
+    assert all(found[f"val_{name}"] == pytest.approx(wanted[f"val_{name}"]) for name in recordings.SCORES)
+
+
+def test_the_sources_of_a_mixture_count_alike(transcriber, tmp_path):
+    for source, seeds in (("a", [1]), ("b", [2, 3])):
+        for name, seed in [("train/0", 10 + seeds[0]), *((f"val/{at}", seed) for at, seed in enumerate(seeds))]:
+            write_pair(tmp_path / "raw" / source / name, 100 + seed)
+        prepare_seq2seq(tmp_path / "raw" / source, tmp_path / source, frames=16, bins=96)
+    alone = [raymill.evaluate(transcriber[0], data=tmp_path / source)["val_velocity_f1"] for source in "ab"]
+    keys = [f"data.path=[{tmp_path}/a, {tmp_path}/b]", "data.val_path=null", "train.max_steps=1", "train.lr=1e-12"]
+    keys += [f"output={tmp_path}/run", f"model.init_from={transcriber[0]}"]
+    mixed = raymill.train(transcriber[0] / "config.yaml", keys)
+    assert alone[0] != alone[1] and mixed["val_recordings"] == 3
+    assert mixed["val_velocity_f1"] == pytest.approx(np.mean(alone))
+
+
 def test_shards_of_onsets_stay_and_their_model_writes_notes_of_one_length(tmp_path):
     for seed in range(2):
         write_pair(tmp_path / f"raw/{seed}", seed)

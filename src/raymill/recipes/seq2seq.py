@@ -91,7 +91,7 @@ class Seq2Seq(Recipe[Config, Transcriber]):
     def score(self, model: Transcriber, examples: list[Any]) -> Scores:
         if isinstance(whole := examples[0], recordings.Recording):
             heard = generation.transcribe(model, whole.frames(), self.config.generate)
-            return Scores(recordings.score(whole.notes(), heard))
+            return Scores(recordings.score(whole.notes(), heard, whole.weight))
         results = decoding.transcribe(model, np.stack([segment.frames for segment in examples]), self.config.generate)
         sums: Counter[str] = Counter()
         samples: list[dict[str, Any]] = []

@@ -82,7 +82,7 @@ def read_layout(text: bytes) -> tuple[FrameLayout, dict[str, Any]]:
 class Place(NamedTuple):
     """Where a record of `prepare` lies in its recording."""
 
-    recording: bytes
+    recording: tuple[bytes, ...]  # its name and its source: two folders may each have a `take1`
     number: int
     total: int
     notes: bytes  # in the first record
@@ -91,7 +91,7 @@ class Place(NamedTuple):
 def _place(features: dict[str, Any]) -> Place | None:
     match [list(features.get(name, ())) for name in (DESCRIPTION, "recording", NUMBER, SEGMENTS, NOTES)]:
         case [[_], [bytes(recording)], [np.integer() as number], [np.integer() as total], played] if number < total:
-            return Place(recording, int(number), int(total), b"".join(played))
+            return Place((recording, *features.get(SOURCE, ())), int(number), int(total), b"".join(played))
     return None
 
 

@@ -1,11 +1,15 @@
 """Whole recordings among the validation segments, and their scores as mir_eval gives them."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from raymill.data.examples import Arrays, Examples
+from raymill.data.mixture import sources_of
 from raymill.sources.frames.layout import Place
 from raymill.sources.frames.segments import in_reads
 
@@ -16,17 +20,17 @@ _VELOCITY_TOLERANCE = 0.1  # of the range of the recording's velocities
 @dataclass(frozen=True)
 class Recording:
     segments: Examples
-    first: int
-    count: int
+    ids: np.ndarray
+    weight: float  # its share of its source's recordings
 
     def notes(self) -> np.ndarray:
         """As its MIDI file has them, not rounded to frames."""
-        place = _place(self.segments, self.first)
+        place = _place(self.segments, self.ids[0])
         assert place
         return np.frombuffer(place.notes, "<f8").reshape(-1, 4)
 
     def frames(self) -> Iterator[np.ndarray]:
-        for ids in in_reads(np.arange(self.first, self.first + self.count)):
+        for ids in in_reads(self.ids):
             yield from (segment.frames for segment in self.segments.read(ids, 0))
 
 
@@ -35,21 +39,46 @@ def _place(segments: Examples, number: int) -> Place | None:
     return place
 
 
+def _is_astray(window: Examples, at: int, first: Place, later: int) -> bool:
+    """Whether the segment so many places after `at` is not the one that comes so much later in the recording."""
+    place = _place(window, at + later)
+    return not place or (place.recording, place.number) != (first.recording, first.number + later)
+
+
+def _stretches(window: Examples) -> Iterator[tuple[Place, int, int]]:
+    """The first place, the start and the end of each run of neighbours. An unbroken one takes two reads to find."""
+    at = 0 if _place(window, 0) or _place(window, len(window) - 1) else len(window)
+    while at < len(window):
+        count = 1
+        if first := _place(window, at):
+            count, is_astray = min(first.total - first.number, len(window) - at), partial(_is_astray, window, at, first)
+            if is_astray(count - 1):
+                count = 1 if is_astray(1) else bisect_left(range(count), True, key=is_astray)
+            yield first, at, at + count
+        at += count
+
+
+def _whole(segments: Examples) -> list[Recording]:
+    """A large index deals its examples to windows in blocks, so a recording may lie in several."""
+    pieces = defaultdict[tuple[object, int], dict[int, range]](dict)
+    for before, window in segments.windows():
+        for place, start, stop in _stretches(window):
+            pieces[place.recording, place.total][place.number] = range(before + start, before + stop)
+    found = []
+    for (_, total), own in pieces.items():
+        ids: list[int] = []
+        while len(ids) in own:
+            ids += own[len(ids)]
+        found += [np.array(ids)] * (len(ids) == total)
+    return [Recording(segments, ids, 1 / len(found)) for ids in found]
+
+
 class Recordings(Examples):
-    """Those of `prepare` whose segments are all there, in order. Finding a whole one takes two reads."""
+    """Those of `prepare` whose segments are all there."""
 
     def __init__(self, segments: Examples) -> None:
-        self.found: list[Recording] = []
-        at = 0 if _place(segments, 0) or _place(segments, len(segments) - 1) else len(segments)
-        while at < len(segments):
-            first = _place(segments, at)
-            if first and first.number == 0 and at + first.total <= len(segments):
-                last = _place(segments, at + first.total - 1)
-                if last and (last.recording, last.number) == (first.recording, first.total - 1):
-                    self.found.append(Recording(segments, at, first.total))
-                    at += first.total - 1
-            at += 1
-        self.lengths = np.array([recording.count for recording in self.found], np.int64)
+        self.found = [recording for source in sources_of(segments).values() for recording in _whole(source)]
+        self.lengths = np.array([len(recording.ids) for recording in self.found], np.int64)
 
     def read(self, ids: np.ndarray, salt: int) -> list[Recording]:
         return [self.found[number] for number in ids]
@@ -80,16 +109,17 @@ def _count_like_velocities(played: np.ndarray, heard: np.ndarray, pairs: np.ndar
     return int(np.count_nonzero(np.abs(slope * given + intercept - wanted) < _VELOCITY_TOLERANCE))
 
 
-def score(played: np.ndarray, heard: np.ndarray) -> dict[str, float]:
+def score(played: np.ndarray, heard: np.ndarray, weight: float = 1) -> dict[str, float]:
     """One recording's F1 by onset; by onset and offset; and by onset, offset and velocity. As sums for `means`."""
     whole = _matches(played, heard, offset_ratio=0.2)
     counts = len(_matches(played, heard, None)), len(whole), _count_like_velocities(played[:, 3], heard[:, 3], whole)
     notes = max(1, len(played) + len(heard))
-    return {"recordings": 1, **{name: 2 * count / notes for name, count in zip(SCORES, counts, strict=True)}}
+    scores = {name: weight * 2 * count / notes for name, count in zip(SCORES, counts, strict=True)}
+    return {"recordings": 1, "recordings_weight": weight, **scores}
 
 
 def means(sums: Mapping[str, float]) -> dict[str, float]:
-    """Each recording counts the same, as in published figures."""
+    """Each recording counts the same, as in published figures. In a mixture, each source does."""
     if not (count := sums.get("recordings")):
         return {}
-    return {**{name: sums[name] / count for name in SCORES}, "recordings": count}
+    return {**{name: sums[name] / sums["recordings_weight"] for name in SCORES}, "recordings": count}
