@@ -208,10 +208,28 @@ def test_maestros_test_recordings_are_for_eval_alone(maestro, tmp_path, capsys):
         (CSV.replace("validation", "dev"), r"csv: row 3: `split` should be one of"),
         (CSV + "x,test,2004/a.wav\n", "is in two splits"),
         (CSV.replace("audio_filename", "file"), "has no `audio_filename`"),
+        (CSV.splitlines()[0], "csv: lists no recordings"),
     ],
-    ids=["unlisted", "unknown split", "twice", "no column"],
+    ids=["unlisted", "unknown split", "twice", "no column", "empty"],
 )
 def test_a_bad_split_file_is_named(maestro, tmp_path, content, message):
     (maestro / "maestro-v3.0.0.csv").write_text(content)
     with pytest.raises(InputError, match=message):
         prepare_seq2seq(maestro, tmp_path / "data", **OPTIONS)
+
+
+def test_a_folder_of_unsplit_shards_stays_as_it_is(maestro, tmp_path, capsys):
+    prepare_seq2seq(maestro, tmp_path / "data", **OPTIONS)
+    (maestro / "maestro-v3.0.0.csv").write_text(CSV)
+    assert prepare_seq2seq(maestro, tmp_path / "data", **OPTIONS)["reused"] == 4
+    assert "name a new --output to follow it" in capsys.readouterr().err
+
+
+def test_a_split_file_holds_for_its_recordings_in_one_folder_and_not_for_others(tmp_path, capsys):
+    for name in ("flat/b", "flat/c", "mine/take"):
+        write_pair(tmp_path / name)
+    (tmp_path / "maestro-v3.0.0.csv").write_text(CSV)
+    for folder, wanted in (("flat", {"validation/b", "train/c"}), ("mine", {"take"})):
+        prepare_seq2seq(tmp_path / folder, data := tmp_path / "data" / folder, **OPTIONS)
+        assert {str(path.relative_to(data).with_suffix("")) for path in data.rglob("*.tfrecord")} == wanted
+    assert "it lists none of these recordings" in capsys.readouterr().err

@@ -2,12 +2,13 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from raymill import storage
-from raymill.errors import InputError, blame, notify
+from raymill.errors import InputError, blame
 from raymill.formats import tables
 
 _NAME = re.compile(r"maestro-v\d.*\.(csv|json)", re.IGNORECASE)
@@ -42,6 +43,8 @@ def _read(location: str) -> dict[str, str]:
                         raise InputError(f"`split` should be one of {', '.join(_SPLITS)}, not {split!r:.40}")
                     if listed.setdefault(stem(name.replace("\\", "/")), split) != split:
                         raise InputError(f"{name} is in two splits")
+    if not listed:
+        raise InputError(f"{location}: lists no recordings")
     return listed
 
 
@@ -65,13 +68,19 @@ class SplitFile:
                 raise InputError(f"{found[0].location} and {other.location} give different splits; keep one")
         return found[0] if found else None
 
-    def splits_of(self, recordings: Sequence[str]) -> list[str | None]:
-        """A recording may have another ending than is listed, as when WAV files were converted to FLAC."""
-        ends = [["/".join(stem(location).split("/")[-parts:]) for parts in (2, 1)] for location in recordings]
-        names = [next((name for name in own if name in self.listed), "") for own in ends]
-        absent = len(self.listed.keys() - set(names))
-        notify(f"the split is that of {self.location}" + f"; {absent:,} of its recordings are not here" * bool(absent))
-        return [self.listed.get(name) for name in names]
+    def names_of(self, recordings: Sequence[str]) -> list[str | None]:
+        """As they are listed. A recording may have another ending, or have been moved out of its year's folder."""
+        years, by_file = {name.rpartition("/")[0] for name in self.listed}, defaultdict[str, list[str]](list)
+        for name in self.listed:
+            by_file[name.rpartition("/")[2]].append(name)
+
+        def listed_as(location: str) -> str | None:
+            *_, folder, file = stem(location).split("/")
+            if (name := f"{folder}/{file}") in self.listed:
+                return name
+            return by_file[file][0] if len(by_file[file]) == 1 and folder not in years else None
+
+        return list(map(listed_as, recordings))
 
 
 def _names(folder: str) -> list[str]:

@@ -151,12 +151,21 @@ def _pairs(sounds_at: str, scores_at: str | None) -> tuple[list[Recording], list
     return [Recording(sound.name.rpartition(".")[0], sound, scores[name]) for name, sound in paired.items()], lonely
 
 
-def _in_splits(recordings: list[Recording], split_file: SplitFile) -> tuple[list[Recording], list[str]]:
+def _in_splits(recordings: list[Recording], split_file: SplitFile, output: str) -> tuple[list[Recording], list[str]]:
     """The recordings under the name of their split, and a message for each that has none."""
-    splits = split_file.splits_of([item.sound.location for item in recordings])
-    pairs = list(zip(recordings, splits, strict=True))
-    unlisted = [f"{item.sound.location}: {split_file.location} gives it no split" for item, split in pairs if not split]
-    return [replace(item, name=f"{split}/{item.name}") for item, split in pairs if split], unlisted
+    location, names = split_file.location, split_file.names_of([item.sound.location for item in recordings])
+    if not any(names):
+        notify(f"{location} is not followed: it lists none of these recordings")
+        return recordings, []
+    present = {file.name for file in data_files.list_files(output)} if storage.is_folder(output) else set()
+    if any(f"{item.name}.tfrecord" in present for item in recordings):  # runs may rest on them
+        notify(f"{location} is not followed: {output} holds unsplit shards; name a new --output to follow it")
+        return recordings, []
+    absent = len(split_file.listed.keys() - set(names))
+    notify(f"the split is that of {location}" + f"; {absent:,} of its recordings are not here" * bool(absent))
+    pairs = list(zip(recordings, names, strict=True))
+    unlisted = [f"{item.sound.location}: {location} gives it no split" for item, name in pairs if not name]
+    return [replace(item, name=f"{split_file.listed[name]}/{item.name}") for item, name in pairs if name], unlisted
 
 
 def _has_onset_shards(output: str) -> bool:
@@ -247,6 +256,6 @@ def prepare_seq2seq(
     layout = _layout(features, frames, bins, not (_has_onset_shards(output) if onsets_only is None else onsets_only))
     recordings, problems = _pairs(storage.resolve(audio), None if midi is None else storage.resolve(midi))
     if split_file := SplitFile.near([file.location for item in recordings for file in (item.sound, item.score)]):
-        recordings, unlisted = _in_splits(recordings, split_file)
+        recordings, unlisted = _in_splits(recordings, split_file, output)
         problems += unlisted
     return _Seq2Seq(recordings, problems, layout, output, skip_bad).run()
