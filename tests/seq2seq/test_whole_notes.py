@@ -156,6 +156,8 @@ def test_shards_of_onsets_stay_and_their_model_writes_notes_of_one_length(tmp_pa
     )
     assert set(midi.read_notes(str(tmp_path / "0.mid"))[0][:, 3]) == {99}
     assert prepare_seq2seq(tmp_path / "raw", tmp_path / "data", onsets_only=False, **OPTIONS)["reused"] == 0
+    with pytest.raises(InputError, match="prepare seq2seq --onsets-only"):
+        raymill.evaluate(tmp_path / "run", data=tmp_path / "data")
 
 
 SPLITS = {"2004/a": "train", "2004/b": "validation", "2006/a": "test", "2006/c": "train"}

@@ -77,7 +77,9 @@ def find_layout(records: Records, data: Data, known: FrameLayout | None) -> Fram
         raise InputError(found[0])
     layout = layouts.most_common(1)[0][0]
     if known and layout != known:
-        raise InputError(f"{records.names[0]}: holds {layout}, and the model is for {known}")
+        option = "--whole-notes" if known.whole_notes else "--onsets-only"
+        advice = f"; `raymill prepare seq2seq {option}` writes such labels" * (layout.whole_notes != known.whole_notes)
+        raise InputError(f"{records.names[0]}: holds {layout}, and the model is for {known}{advice}")
     for ids in () if data.skip_bad else in_reads(sample):
         records.read(ids, decoder_for(layout, data))
     return layout
