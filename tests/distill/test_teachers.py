@@ -176,3 +176,16 @@ def test_without_a_teacher_the_export_says_what_it_lacks(sets, capsys):
     raymill.export(sets.folder / "run")
     assert "for sentence-transformers, set model.teacher" in capsys.readouterr().err
     assert (sets.folder / "run/export" / export.INT8).exists()
+
+
+def test_a_source_that_only_validates_teaches_the_small_student_no_token_or_position(sets):
+    few = [(np.where(ids > 30, 20, ids), vectors) for ids, vectors in sets.rows(longest=10)]
+    paths = sets.shards(few, "few"), sets.shards(sets.rows(seed=1, longest=30), "all")
+    sources = [{"path": str(path), "weight": weight} for path, weight in zip(paths, (1, 0), strict=True)]
+    summary = raymill.train(sets.config("", data={"path": sources}, train={"max_steps": 2}))
+    vectors = [
+        in_onnx(sets.folder / "run/model", {"input_ids": [token], "attention_mask": [1], "token_type_ids": [0]})
+        for token in (40, 59, 20)
+    ]
+    assert summary["onnx_max_tokens"] == 10
+    assert np.array_equal(vectors[0], vectors[1]) and not np.array_equal(vectors[0], vectors[2])

@@ -50,6 +50,13 @@ def sources_of(examples: Examples) -> dict[str, Examples]:
     return dict(zip(examples.names, examples.parts, strict=True)) if isinstance(examples, Mixture) else {"": examples}
 
 
+def trained_on(examples: Examples) -> Examples:
+    """Without the sources that only validate."""
+    if isinstance(examples, Mixture) and examples.weights:
+        return Joined([part for part, weight in zip(examples.parts, examples.weights, strict=True) if weight])
+    return examples
+
+
 def each_source[D: Data](data: D) -> list[D]:
     """The `data` section as it would be for each source alone."""
     return [data.model_copy(update={"path": source.path}) for source in data.sources] or [data]

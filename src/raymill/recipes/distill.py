@@ -15,7 +15,7 @@ from raymill.config.distill import SIZES, Config, Data
 from raymill.data import splits
 from raymill.data.examples import Arrays, Corpus, Examples
 from raymill.data.index import Indexer
-from raymill.data.mixture import each_source, mixed
+from raymill.data.mixture import each_source, mixed, trained_on
 from raymill.engine.recipe import Batch, Goal, Recipe, Scores, Scoring
 from raymill.errors import InputError, blame, notify
 from raymill.models.student import export, weights
@@ -47,10 +47,10 @@ class Distill(Recipe[Config, Student]):
         (train, val), token_map = mixed(data, [source[:2] for source in sources]), found.token_map
         description = storage.read_json(storage.join(storage.parent(token_map.location), DESCRIPTION))
         origin, trained = Origin.of(description, model.teacher), train.sample(data.max_train_examples)
-        counts = token_counts(indexer, trained, token_map)
+        counts = token_counts(indexer, trained_on(trained), token_map)
         longest = max(part.max_length() for part in (train, val) if part)
         sizes = model.hidden, model.heads, model.feed_forward, model.layers
-        shape = Shape(token_map.size, max(model.positions, longest), *sizes, width, trained.max_length())
+        shape = Shape(token_map.size, max(model.positions, longest), *sizes, width, trained_on(trained).max_length())
         state: Mapping[str, Tensor] = {}
         unseen: list[int] = []
         if self.start:
