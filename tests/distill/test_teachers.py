@@ -189,3 +189,13 @@ def test_a_source_that_only_validates_teaches_the_small_student_no_token_or_posi
     ]
     assert summary["onnx_max_tokens"] == 10
     assert np.array_equal(vectors[0], vectors[1]) and not np.array_equal(vectors[0], vectors[2])
+
+
+def test_a_run_says_if_words_become_unknown_or_teachers_are_mixed(corpus, tmp_path, capsys):
+    encoders.write(tmp_path / "teacher", "bert")
+    for name, layer in (("data", None), ("early", 1)):
+        prepare_distill(tmp_path / "teacher", corpus, tmp_path / name, layer=layer, max_vocab=20)
+    raymill.train(config(tmp_path, [0]), [f"data.path=[{tmp_path}/data, {tmp_path}/early]"])
+    said = capsys.readouterr().err
+    assert f"makes {len(demo.TOKENS) - 20} of the teacher's tokens [UNK]" in said
+    assert f"different teachers: {tmp_path}/teacher, layer -1; {tmp_path}/teacher, layer 1" in said

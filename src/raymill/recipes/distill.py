@@ -24,7 +24,7 @@ from raymill.ops.segments import on_grid
 from raymill.prepare.distill.origin import Origin
 from raymill.sources.teacher_vectors.dataset import DESCRIPTION, Found, find, index_texts
 from raymill.sources.teacher_vectors.examples import Text, collate, token_counts, with_unknowns
-from raymill.sources.teacher_vectors.token_map import MAP, SPECIAL, TokenMap
+from raymill.sources.teacher_vectors.token_map import MAP, SPECIAL, UNK, TokenMap
 
 _SHOWN = 8
 
@@ -65,6 +65,13 @@ class Distill(Recipe[Config, Student]):
             raise InputError(f"data.path: a text has {longest:,} tokens, and the teacher takes {shape.positions:,}")
         if shape.parameters > export.MAX_PARAMETERS:
             raise InputError(f"model: has {shape.parameters:,} weights; one ONNX file holds {export.MAX_PARAMETERS:,}")
+        if shape.post_norm and not token_map.is_whole:
+            indexer.notices.append(
+                f"{token_map.location} makes {np.count_nonzero(token_map.ids == UNK) - 1:,} of the teacher's tokens "
+                "[UNK]; `raymill prepare distill` with `--max-vocab -1` keeps them, without running the teacher again"
+            )
+        if len(teachers := _teachers(indexer)) > 1:
+            indexer.notices.append(f"the vectors come from different teachers: {'; '.join(teachers)}")
         if shape.accepted < shape.positions:
             indexer.notices.append(
                 f"the longest training text has {shape.accepted:,} tokens; the ONNX files will take no more"
@@ -173,6 +180,14 @@ def _source(indexer: Indexer, data: Data) -> tuple[Examples, Examples | None, Fo
         return *texts.split(indexer, data.val_fraction), found, width
     held_out = sets.get("data.val_path", sets["data.path"]).only(val_files)
     return texts.split(indexer, 0)[0], _matching(indexer, held_out, found.token_map, width), found, width
+
+
+def _teachers(indexer: Indexer) -> list[str]:
+    """That the data sets name. Many teachers share a vocabulary and a width, and one teacher may have two names."""
+    folders = {storage.parent(file.location) for files in indexer.split or () for file in files}
+    origins = [Origin.of(storage.read_json(storage.join(folder, DESCRIPTION))) for folder in folders]
+    layers = [(origin.teacher, -1 if origin.teacher_layer is None else origin.teacher_layer) for origin in origins]
+    return sorted({f"{teacher}, layer {layer}" for teacher, layer in layers if teacher})
 
 
 def _check_alike(found: Found, own_width: int, token_map: TokenMap, width: int) -> None:
