@@ -199,3 +199,12 @@ def test_a_run_says_if_words_become_unknown_or_teachers_are_mixed(corpus, tmp_pa
     said = capsys.readouterr().err
     assert f"makes {len(demo.TOKENS) - 20} of the teacher's tokens [UNK]" in said
     assert f"different teachers: {tmp_path}/teacher, layer -1; {tmp_path}/teacher, layer 1" in said
+
+
+def test_a_student_of_an_earlier_release_is_exported_with_its_datas_normalisation(corpus, tmp_path):
+    encoders.write(tmp_path / "teacher", "bert")
+    prepare_distill(tmp_path / "teacher", corpus, tmp_path / "data", replace=["owl=fox"])
+    raymill.train(config(tmp_path, None))
+    (tmp_path / "run/model/teacher.json").unlink()
+    vectors = SentenceTransformer(raymill.export(tmp_path / "run")).encode(["an owl", "an fox"])
+    np.testing.assert_allclose(*vectors, atol=1e-6)

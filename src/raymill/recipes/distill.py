@@ -146,8 +146,8 @@ class Distill(Recipe[Config, Student]):
         from raymill.models.student import sentence_model
 
         export.write(model, folder, self.config.export.batched)
-        origin = Origin.of(model.teacher, self.config.model.teacher)
         try:
+            origin = Origin.of(model.teacher or _description(self.config.data), self.config.model.teacher)
             files = origin.files()
             tokenizer, pooling = origin.tokenizer(files, model.token_map), sentence_model.Pooling(files.files()[1])
         except InputError as error:
@@ -180,6 +180,12 @@ def _source(indexer: Indexer, data: Data) -> tuple[Examples, Examples | None, Fo
         return *texts.split(indexer, data.val_fraction), found, width
     held_out = sets.get("data.val_path", sets["data.path"]).only(val_files)
     return texts.split(indexer, 0)[0], _matching(indexer, held_out, found.token_map, width), found, width
+
+
+def _description(data: Data) -> dict[str, Any]:
+    """For a student that has not recorded its teacher and the text's normalisation, as in release 0.1.0."""
+    location = storage.join(data.locations[0], DESCRIPTION)
+    return storage.read_json(location) if storage.exists(location) else {}
 
 
 def _teachers(indexer: Indexer) -> list[str]:
