@@ -71,7 +71,7 @@ def test_draws_follow_the_probabilities_and_not_the_other_prompts(tmp_path):
         == next(batching.complete(model, {3: prompts[3]}, settings))[1]
     )
     hidden = torch.randn(1, 32).expand(4000, -1)
-    batching._choose(model, hidden, rows := [batching._Row(at, [at]) for at in range(4000)], settings)
+    batching._choose(model, hidden, rows := [batching._Row(at, [at], None) for at in range(4000)], settings)
     best, ids = model.lm.lm_head(hidden[0]).topk(3)
     shares = [np.mean([row.answer == [token] for row in rows]) for token in ids.tolist()]
     assert shares == pytest.approx((best / 2).softmax(0).tolist(), abs=0.03)

@@ -266,7 +266,7 @@ def test_prepare_reads_odd_midi_files_and_can_leave_bad_ones_out(tmp_path, capsy
         (tmp_path / f"{name}.mid").write_bytes(content)
         demo.write_sound(tmp_path / f"{name}.wav", np.zeros(15_000))
     demo.write_sound(tmp_path / "lonely.wav", np.zeros(100))
-    line = "prepare", "seq2seq", "--audio", tmp_path, "--output", tmp_path / "set"
+    line = "prepare", "seq2seq", "--onsets-only", "--audio", tmp_path, "--output", tmp_path / "set"
     code, _, said = run_command(capsys, *line)
     assert code == 2 and "--skip-bad" in said
     code, printed, said = run_command(capsys, *line, "--skip-bad")

@@ -64,6 +64,15 @@ def _refuse(problem: str) -> None:
     raise InputError(problem)
 
 
+def _opened(file: Any) -> Any:
+    import soundfile
+
+    try:
+        return soundfile.SoundFile(file, "r")
+    except soundfile.LibsndfileError as error:  # its message begins with the file object's `repr`
+        raise InputError(error.error_string) from error
+
+
 def read_sound(location: str, rate: int = RATE, if_cut_short: Callable[[str], None] = _refuse) -> np.ndarray:
     """An audio file's samples, mixed to one channel, at this rate."""
     with needs_extra("audio"):
@@ -72,7 +81,7 @@ def read_sound(location: str, rate: int = RATE, if_cut_short: Callable[[str], No
     with (
         storage.open_input(location) as file,
         blame(f"{location}: not readable as audio", soundfile.SoundFileError, OSError),
-        soundfile.SoundFile(file, "r") as sound,
+        _opened(file) as sound,
     ):
         stream, parts, count = soxr.ResampleStream(sound.samplerate, rate, 1), [], 0
         for block in _blocks(sound):
