@@ -166,9 +166,10 @@ def train(config: dict[str, Any], counts: Any) -> dict[str, float]:
 
 
 def _batches(config: dict[str, Any]) -> Iterator[Any]:
+    """Of about `BATCH` examples. A pack holds about five."""
     from raymill.data.loading import Loader, prefetch
 
-    job = _job(config | {"train": config["train"] | {"batch_size": 8 if config["recipe"] == "multipack" else BATCH}})
+    job = _job(config | {"train": config["train"] | {"batch_size": 13 if config["recipe"] == "multipack" else BATCH}})
     yield None
     yield from prefetch(Loader(job.corpus.train, job.plan, BATCH), range(job.plan.steps_per_epoch))
 

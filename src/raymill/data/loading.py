@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ _PREFETCHED_CHUNKS = 2
 _CHUNK_EXAMPLES = 2048
 _CHUNK_BYTES = 8 << 20
 _CHUNK_SECONDS = 0.25
-_EXAMPLES_AHEAD, _FETCHED_AT_ONCE = 1 << 15, 512
+_EXAMPLES_AHEAD, _FETCHED_AT_ONCE = 1 << 15, 4096
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,11 @@ class Loader:
         start = steps.start
         while start < steps.stop:
             stop = min(steps.stop, (start // self.plan.steps_per_epoch + 1) * self.plan.steps_per_epoch)
-            shares = [self._share(step) for step in range(start, stop)]
+            planned = [self.plan.rows(step) for step in range(start, stop)]
+            members = list(map(np.concatenate, planned))
+            lengths = self.examples.lengths_of(np.concatenate(members)).astype(np.int64)
+            each = (lengths[first:end] for first, end in pairwise(accumulate(map(len, members), initial=0)))
+            shares = list(map(self._share, planned, members, each))
             ids = np.concatenate([ids for passes, *_ in shares for ids in passes])
             decoded = iter(self.examples.read(ids, self.plan.salt(start) if self.training else 0))
             for number, (passes, real, examples, tokens) in enumerate(shares, start):
@@ -119,15 +123,15 @@ class Loader:
                 yield Step(number, batches, real, examples, tokens)
             start = stop
 
-    def _share(self, step: int) -> tuple[list[np.ndarray], int, int, int]:
+    def _share(
+        self, rows: list[np.ndarray], ids: np.ndarray, lengths: np.ndarray
+    ) -> tuple[list[np.ndarray], int, int, int]:
         """The examples of each of this worker's micro-batches, and the other fields of its `Step`."""
-        rows = self.plan.rows(step)
-        ids, starts = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
-        lengths = self.examples.lengths_of(ids).astype(np.int64)
+        starts = np.array([*accumulate(map(len, rows), initial=0)])
         tokens = np.add.reduceat(lengths, starts[:-1])
         mine = deal(tokens, self.workers)[self.rank]
         count = -(-len(rows) // (self.workers * self.micro_batch_size))
-        parts = [part for part in np.array_split(mine, count) if len(part)]
+        parts = [part for part in (np.array_split(mine, count) if count > 1 else [mine]) if len(part)]
         places = [runs_of(starts[part], starts[part + 1]) for part in parts]
         passes = [ids[members[np.argsort(-lengths[members], kind="stable")]] for members in places]
         filler = ids[[lengths.argmin()]]

@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
+
 from raymill import storage
 from raymill.data.fingerprints import digest
 from raymill.errors import InputError, blame
@@ -18,6 +20,9 @@ VARIABLE = "RAYMILL_READ_CACHE_GB"
 _DEFAULT_GB = 8
 # A process makes room whenever it has added this share of the limit, and leaves room for a few others to do so too.
 _ADDED, _KEPT = 1 / 64, 7 / 8
+
+# Nothing is flushed to the disk, so what was written before a crash of the machine must not be found again.
+_BOOT = psutil.boot_time() // 8
 
 type Range = tuple[str, int, int]  # a location, an offset and a size
 
@@ -66,7 +71,8 @@ def _fetch(file: str, wanted: Range) -> None:
                     _added = 0
                     trim(int(_KEPT * limit()))
             with suppress(OSError):  # on a full disk, reads go to the store
-                storage.write_bytes(file, content)
+                Path(unfinished := f"{file}.partial").write_bytes(content)
+                os.replace(unfinished, file)
         Path(lock).unlink(missing_ok=True)
 
 
@@ -74,7 +80,7 @@ def fetch(version: str, ranges: Sequence[Range]) -> list[str]:
     """The file of each range. `version` stands for the content of the remote files."""
     global used
     used, place, missing = True, folder(), []
-    files = [f"{place}/{digest((version, *wanted))}" for wanted in ranges]
+    files = [f"{place}/{digest((_BOOT, version, *wanted))}" for wanted in ranges]
     for file, wanted in zip(files, ranges, strict=True):
         try:
             os.utime(file)

@@ -15,7 +15,7 @@ from raymill.errors import InputError
 
 # One request to an object store costs about as much as this many unwanted bytes.
 _REQUEST_BYTES = 256 << 10
-EXTENT_BYTES = 2 << 20
+EXTENT_BYTES = 8 << 20
 _EXTENTS_AT_ONCE = 64
 
 nodes = ContextVar("nodes", default=1)
