@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks.harness import Comparison, Sample, Setting, matmul_limit
 from benchmarks.rows.sft import MODEL, sentences
 
-PASS_TOKENS, RANK = 1024, 16
+RANK = 16
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,13 @@ class Work:
     step: int  # records
     per_pass: int  # of TRL's: about as many tokens as raymill's has
     adapter: bool = False
+    pack: int = 1024  # tokens
 
 
 WORK = {
     "full": Work("chats", 24, 8),
     "lora": Work("chats", 24, 8, adapter=True),
-    "system-prompt": Work("prompted", 16, 2),
+    "system-prompt": Work("prompted", 16, 4, pack=2048),
     "dpo": Work("pairs", 8, 2),
 }
 
@@ -51,7 +52,7 @@ def config_of(work: Work, setting: Setting) -> dict[str, Any]:
     lora = {"r": RANK, "alpha": 32, "dropout": 0.0, "targets": "all-linear"} if work.adapter else None
     train = {"batch_size": work.step, "max_steps": 2, "clip": 1.0, "lr": 1e-6, "checkpoint_every": 1000}
     train["precision"] = "bf16" if has_bf16() else "fp32"
-    data = {"path": str(setting.scratch / f"{work.records}.jsonl"), "max_length": PASS_TOKENS, "val_fraction": 0}
+    data = {"path": str(setting.scratch / f"{work.records}.jsonl"), "max_length": work.pack, "val_fraction": 0}
     recipe = "dpo" if work.records == "pairs" else "multipack"
     return {
         "recipe": recipe,
