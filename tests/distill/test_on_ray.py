@@ -41,7 +41,7 @@ def test_an_actor_pool_writes_the_same_files(teacher, corpus, tmp_path):
 
 def test_ray_data_accepts_a_pool_on_gpus(monkeypatch):
     # Without a GPU the plan can be made but not run.
-    done = pa.table({"done": [3], "problem": [""]})
+    done = pa.table({"done": ["3"], "problem": [""]})
     monkeypatch.setattr(ray.data.Dataset, "iter_batches", lambda *_, **__: [done])
     assert list(pool.map_in_actors(lambda: len, [pa.table({"row": [1, 2, 3]})], 1, Placement(0, 1, 1))) == [3]
 
