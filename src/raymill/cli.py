@@ -248,7 +248,7 @@ def seq2seq(
         bool | None,
         Option("--onsets-only/--whole-notes", help="By default as the shards in --output are, or else whole notes."),
     ] = None,
-    skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out bad files, and list them.")] = False,
+    skip_bad: SkipBad = False,
 ) -> None:
     """Turn piano recordings and their MIDI files into TFRecord shards."""
     options = dict(locals())

@@ -22,6 +22,7 @@ from raymill.engine.job import Job
 from raymill.engine.recipe import Recipe
 from raymill.errors import InputError
 from raymill.run.folder import RunFolder, asset_hashes
+from raymill.run.metrics import base_name
 
 
 def mapper_for(config: Config, stack: ExitStack) -> Mapper:
@@ -55,7 +56,7 @@ def index_for_trials(
 def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
     """Indexes the data, and refuses what could not be trained or validated on."""
     optimizer.check(recipe.config)
-    if (metric := recipe.config.train.best_metric).partition("/")[0] not in {"val_loss", *recipe.goals}:
+    if base_name(metric := recipe.config.train.best_metric) not in {"val_loss", *recipe.goals}:
         raise InputError(f"train.best_metric: choose from {', '.join(recipe.goals)}, not {metric!r}")
     with storage.listing_once(indexer.cache):
         return _job_of(recipe, indexer)
