@@ -105,10 +105,11 @@ def main() -> None:
                 # Most kills come after a first step, or after a Dataset's first block, and not while the run starts.
                 watched = [output / "metrics.csv", output / "dataset_shards/.blocks"][: dice.choice([1, 2, 2])]
                 before, process = list(map(written, watched)), start(options, output, "forkserver")
-                latest = time.monotonic() + dice.expovariate(1 / 60)
+                latest = time.monotonic() + dice.expovariate(1 / 150)
                 while time.monotonic() < latest and list(map(written, watched)) == before and process.is_alive():
                     time.sleep(0.01)
-                process.join(dice.uniform(0, summary["train_seconds"] / 4) if kills < options.kills else None)
+                longest = 0.1 if watched[-1].is_dir() else summary["train_seconds"] / 3
+                process.join(dice.uniform(0, longest) if kills < options.kills else None)
                 if not process.is_alive():
                     break
                 kill(process.pid)
