@@ -6,9 +6,12 @@ import zlib
 from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 from support import assert_same_curve, rows
 
 import raymill
+from raymill.cli import main
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -64,3 +67,63 @@ def test_an_adapter_of_release_0_1_keeps_its_split_and_notices_another_base(tmp_
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
     with pytest.raises(raymill.InputError, match="from another model"):
         raymill.generate("run", ["a"])
+
+
+# Finished runs of six steps, with the checkpoint of step 3: the recipes of 0.1.0, and those that 0.2.0 added.
+each_recipe = pytest.mark.parametrize(
+    "name", sorted(str(run.relative_to(STORED)) for run in STORED.glob("recipes-*/*"))
+)
+
+
+@each_recipe
+def test_each_recipes_stored_model_gives_the_same_metrics_and_answers(name, tmp_path, monkeypatch):
+    enter_a_copy(name, tmp_path, monkeypatch)
+    summary = json.loads(Path("run/summary.json").read_text())
+    wanted = {key: value for key, value in summary.items() if key.startswith("val_")}
+    found = raymill.evaluate("run")
+    assert {key: found[key] for key in wanted} == pytest.approx(wanted, rel=1e-4)
+    assert raymill.evaluate("run/checkpoints/step-00000003")["val_loss"] == pytest.approx(
+        rows("run")[2]["val_loss"], rel=1e-4
+    )
+    if (file := Path("generated.json")).exists():  # songs get a header and an end now, and a student writes nothing
+        generated = json.loads(file.read_text())
+        assert raymill.generate("run", generated["inputs"]) == generated["outputs"]
+    assert list(Path(raymill.export("run")).glob("*.safetensors"))
+    assert raymill.train("run/config.yaml") == summary and Path("run/report.html").exists()
+
+
+@each_recipe
+def test_each_recipes_stored_run_resumes_to_the_same_curve_and_weights(name, tmp_path, monkeypatch, capsys):
+    """The run is taken back to where a kill after step 3 would have left it."""
+    enter_a_copy(name, tmp_path, monkeypatch)
+    shutil.copytree("run", "unbroken")
+    shutil.rmtree("run/model")
+    (summary := Path("run/summary.json")).write_text(summary.read_text().replace('"finished"', '"running"'))
+    raymill.train("run/config.yaml")
+    assert "resuming from step 3" in capsys.readouterr().err
+    for row, wanted in zip(rows("run"), rows("unbroken"), strict=True):
+        assert {key: row[key] for key in wanted} == pytest.approx(wanted | {"seconds": row["seconds"]}, rel=1e-4)
+    for file in Path("unbroken/model").glob("*.safetensors"):
+        ours, theirs = map(safetensors.torch.load_file, (Path("run/model", file.name), file))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-3)  # Adam magnifies a key bias's rounding noise
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "distill --teacher teacher --corpus corpus.txt --output data --shard-size 12 --max-tokens 32",
+        "seq2seq --audio recordings --output data --frames 3 --bins 4",
+    ],
+)
+def test_prepared_data_of_release_0_1_is_completed_in_its_own_format_and_serves_a_new_run(line, tmp_path, monkeypatch):
+    enter_a_copy(f"recipes-1/{line.split()[0]}", tmp_path, monkeypatch)
+    kept, lost = sorted([*Path("data").glob("*.npz"), *Path("data").glob("*.tfrecord")])
+    before = kept.read_bytes()
+    lost.unlink()
+    with pytest.raises(SystemExit) as ended:
+        main(["prepare", *line.split()])
+    assert not ended.value.code and kept.read_bytes() == before
+    summary = raymill.train(
+        "run/config.yaml", ["output=new", "model.init_from=run", "train.max_steps=1", "train.lr=1e-9"]
+    )
+    assert summary["val_loss"] == pytest.approx(rows("run")[-1]["val_loss"], rel=1e-4)
