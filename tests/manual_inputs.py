@@ -136,6 +136,16 @@ def before_each_command(folder):
 
 
 def sweeps(folder, configs):
-    (folder / "text.txt").write_text(topics["compound"][:3000], encoding="utf-8")
+    sft(folder, configs)
     (folder / "sweep.yaml").write_text(configs[0] + "train: {max_steps: 1}\ngenerate: {length: 1}\n")
-    return [], ["runs/sweep/trials/0032/model", "runs/sweep/best/model"]
+    return [], ["runs/sweep/trials/0012/model", "runs/sweep/best/model"]
+
+
+def clusters(folder, configs):
+    """In this process: tests/cluster runs the same on several workers."""
+    sft(folder, ["recipe: sft\nmodel: {name: HuggingFaceTB/SmolLM2-135M-Instruct}\ndata: {path: chats.jsonl}\n"])
+    return [*SHORT, "scale.workers=1"], ["runs/two/model"]
+
+
+def runs(folder, configs):
+    return SHORT, ["demo/run/model"]
