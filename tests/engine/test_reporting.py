@@ -136,8 +136,7 @@ def test_a_resumed_run_continues_its_curves(name, tmp_path):
     assert sum(key.startswith("val_loss/") for key in curves) == len(by_source.NAMES)
     for key in ("train_loss", "val_loss/examples") if name == "mlflow" else ("train_loss", *by_source.FACTORS):
         logged = [(row["step"], pytest.approx(row[key])) for row in rows(tmp_path / "run") if key in row]
-        # A finished run that is made longer evaluates its last step again.
-        assert sorted(curves[key] if key == "train_loss" else set(curves[key])) == logged and logged[-1][0] == 10
+        assert sorted(curves[key]) == logged and logged[-1][0] == 10
 
 
 def test_a_missing_extra_gives_the_command(tmp_path):

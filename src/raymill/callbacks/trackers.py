@@ -38,6 +38,12 @@ def _by_step(row: Mapping[str, float]) -> tuple[int, dict[str, float]]:
     return int(row["step"]), {name: value for name, value in row.items() if name != "step" and math.isfinite(value)}
 
 
+def _logged_at(config: Config, step: int) -> dict[str, float]:
+    columns = read_columns(RunFolder(config.output).metrics)
+    found = np.flatnonzero(columns["step"] == step)
+    return _by_step({name: values[found[0]] for name, values in columns.items()})[1] if len(found) else {}
+
+
 def _mlflow_name(name: str) -> str:
     """MLflow takes few characters, and only what is a plain relative path. A checksum keeps changed names apart."""
     plain = "/".join(part.strip(".") or "_" for part in re.sub(r"[^\w./ -]", "_", name).split("/"))[:200]
@@ -82,9 +88,11 @@ def _tensorboard(config: Config, ids: dict[str, Any]) -> Iterator[Send]:
             if writer is None or (rows[0][0] <= last and "train_loss" in rows[0][1]):
                 if writer:
                     writer.close()
-                # TensorBoard then forgets the steps that a resumed run does again.
-                first_new = rows[0][0] + ("train_loss" not in rows[0][1])
-                writer = SummaryWriter(staging if remote else target, purge_step=first_new)
+                # TensorBoard forgets the first step and all after it, which a resumed run does again.
+                first, values = rows[0]
+                writer = SummaryWriter(staging if remote else target, purge_step=first)
+                if "train_loss" not in values:  # a lengthened run only evaluates its old last step again
+                    rows = [(first, _logged_at(config, first) | values), *rows[1:]]
             for last, values in rows:
                 for name, value in values.items():
                     writer.add_scalar(name, value, last)
