@@ -11,7 +11,9 @@ import ray
 
 from raymill.engine.callback import Order
 
-POLL_SECONDS = 0.2
+# Each call of the mailbox wakes three processes, which stalls a step that trains on all cores.
+POLL_SECONDS = 0.5
+BRIEF_SECONDS = 0.1  # between looks that cost no call, or while no step runs
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def open_mailbox() -> Iterator[Any]:
 def ask(mailbox: Any, result: dict[str, float]) -> Order:
     mailbox.post.remote(Question(result))
     while not (order := ray.get(mailbox.take_order.remote(0))):
-        time.sleep(POLL_SECONDS / 4)
+        time.sleep(BRIEF_SECONDS)
     return cast("Order", order)
 
 

@@ -20,7 +20,7 @@ import torch
 
 from raymill import process
 from raymill.cluster import private, reports
-from raymill.cluster.mailbox import POLL_SECONDS, Question, ask, open_mailbox, stop_orders
+from raymill.cluster.mailbox import BRIEF_SECONDS, POLL_SECONDS, Question, ask, open_mailbox, stop_orders
 from raymill.cluster.reservations import Reservation
 from raymill.cluster.resources import Placement
 from raymill.cluster.session import FIT_THREAD, Session, secrets_for_workers
@@ -70,7 +70,7 @@ def _work(shared: "ray.ObjectRef[Job]", placement: Placement, mailbox: Any) -> N
 
     try:
         world = World(hardware.local_device(placement.device), distributed=True)
-        # A user's failure policy starts the workers again whatever has ended them.
+        # A user's failure policy may start the workers again after they were told to stop.
         if world.maximum(ray.get(mailbox.must_stop.remote(node)))[0]:
             raise Interrupted(_NOT_STARTED)
         with stop_orders(mailbox) as ordered:
@@ -124,14 +124,16 @@ def in_thread(call: Callable[[], Any]) -> "Future[Any]":
 
 def post_until(fit: "Future[Any]", mailbox: Any, stopping: Callable[[], bool]) -> Iterator[list[Any]]:
     """Tells the mailbox who should stop and yields its messages, over and over, and once after `fit` has ended."""
-    ended = False
+    ended, told, due = False, False, 0.0
     while not ended:
-        ended = not wait([fit], POLL_SECONDS).not_done
-        yield ray.get(mailbox.collect.remote(stopping(), private.draining_nodes()))
+        ended, stop = not wait([fit], BRIEF_SECONDS).not_done, stopping()
+        if ended or stop != told or time.monotonic() > due:
+            told, due = stop, time.monotonic() + POLL_SECONDS
+            yield ray.get(mailbox.collect.remote(stop, private.draining_nodes()))
 
 
 def _weight(outcome: object) -> int:
-    """Of what the workers say in one `fit`, the first of the weightiest counts."""
+    """Workers may end in different ways. A summary outranks a final error, that a fallback, and that any other."""
     kinds = dict, _FINAL, Fallback, BaseException
     return sum(isinstance(outcome, kinds[: at + 1]) for at in range(len(kinds)))
 
@@ -165,7 +167,7 @@ class Driver:
                 if time.monotonic() > waiting_since + _WAITING_NOTICE_SECONDS:
                     waiting_since = time.monotonic()
                     self.say(_WAITING)
-                time.sleep(POLL_SECONDS)
+                time.sleep(BRIEF_SECONDS)
         if count < scale.workers:
             self.say(f"training on {count} of {scale.workers} workers until there is room for more")
         return count
