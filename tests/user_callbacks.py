@@ -91,3 +91,11 @@ class Interrupt(raymill.Callback):
     def on_step(self, run):
         if run.step == 7:
             raise KeyboardInterrupt
+
+
+class LeavesAFileOpen(raymill.Callback):
+    files = []  # noqa: RUF012
+
+    def on_end(self, run):
+        self.files.append(open(run.folder / "notes.txt", "w"))  # noqa: SIM115
+        self.files[0].write("unflushed")

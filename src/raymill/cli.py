@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from contextlib import nullcontext
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
@@ -264,11 +265,12 @@ def seq2seq(
 def main(arguments: list[str] | None = None) -> None:
     process.claim()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "" if sys.stderr.isatty() else "1")
-    try:
-        app(arguments, prog_name="raymill")
-    except RaymillError as error:
-        print(f"raymill: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
-    except OSError as error:  # a full disk or a lost connection is no bug to show a traceback for
-        print(f"raymill: {error}", file=sys.stderr)
-        sys.exit(1)
+    with process.quick_exit() if arguments is None else nullcontext():
+        try:
+            app(arguments, prog_name="raymill")
+        except RaymillError as error:
+            print(f"raymill: {error}", file=sys.stderr)
+            sys.exit(error.exit_code)
+        except OSError as error:  # a full disk or a lost connection is no bug to show a traceback for
+            print(f"raymill: {error}", file=sys.stderr)
+            sys.exit(1)

@@ -1,12 +1,16 @@
 """Settings for a process that is raymill's own: the command, or one of Ray's workers."""
 
+import atexit
 import ctypes
 import gc
 import os
 import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_is_ours = False
+_is_ours = _has_users_code = False
 
 
 def claim() -> None:
@@ -16,6 +20,35 @@ def claim() -> None:
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # batches of changing sizes would fragment a GPU's memory
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     gc.set_threshold(50_000)  # collecting garbage would take a third of the import of torch and transformers
+
+
+def note_users_code() -> None:
+    """It may count on Python's whole teardown, which for instance flushes the files that it has left open."""
+    global _has_users_code
+    _has_users_code = True
+
+
+@contextmanager
+def quick_exit() -> Iterator[None]:
+    """After a `sys.exit` inside, the process skips freeing torch's and transformers' modules, which takes a second.
+
+    Threads are still joined, and the exit handlers that libraries register meanwhile still run.
+    """
+    status = None
+
+    def leave() -> None:
+        if isinstance(status, int) and not _has_users_code:
+            with suppress(OSError, AttributeError):  # a broken or closed stream is left to Python
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(status)
+
+    atexit.register(leave)  # the first to be registered runs last
+    try:
+        yield
+    except SystemExit as ending:
+        status = ending.code
+        raise
 
 
 def keep_freed_memory() -> None:
