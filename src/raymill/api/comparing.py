@@ -41,17 +41,28 @@ def _held_out(evaluator: EvalStep, run: RunFolder, scratch: str) -> Iterator[Rec
     yield from filter(None, chain.from_iterable(zip_longest(*map(found_in, locations))))
 
 
-def _chosen(run: RunFolder, data: str | None, keys: Sequence[str]) -> list[tuple[str, Record]]:
+def _chosen(evaluator: EvalStep, run: RunFolder, data: str | None) -> list[tuple[str, Record]]:
     """Records to answer, each after its prompt as it is shown."""
-    with open_model(run.location, keys) as (recipe, _), tempfile.TemporaryDirectory(prefix="raymill-") as scratch:
-        evaluator = evaluator_of(recipe.without_loss(), keys)
+    recipe = evaluator.recipe
 
-        def shown(record: Record) -> tuple[str, Record]:
-            return str(recipe.prompt(evaluator.model, record)), record
+    def shown(record: Record) -> tuple[str, Record]:
+        return str(recipe.prompt(evaluator.model, record)), record
 
+    with tempfile.TemporaryDirectory(prefix="raymill-") as scratch:
         if data:
             return list(islice(Records(data, scratch, recipe.prompt_columns).map(shown), _MOST_PROMPTS))
         return list(islice(map(shown, _held_out(evaluator, run, scratch)), _PROMPTS))
+
+
+def _prompts_and_answers(
+    run: RunFolder, data: str | None, keys: Sequence[str]
+) -> tuple[list[tuple[str, Record]], list[str]]:
+    """The run that chooses the prompts also answers them, while its model is loaded."""
+    with open_model(run.location, keys) as (recipe, _):
+        chosen, answers = _chosen(evaluator := evaluator_of(recipe.without_loss(), keys), run, data), list[str]()
+        with suppress(InputError):  # it is asked again with the others, and a note then says why it fails
+            answers = answers_to(evaluator, [record for _, record in chosen]) if chosen else []
+        return chosen, answers
 
 
 @contextmanager
@@ -71,11 +82,12 @@ def _answer_table(
         with _noting(notes, f"{name} gives no answers"):
             if load_recipe(run.config).prompt_columns and locate(run.location):
                 answering[name] = run
-    chosen = list[tuple[str, Record]]()
+    chosen, answered = list[tuple[str, Record]](), dict[str, list[str]]()
     for name, run in answering.items():
         load_recipe(run.config, keys)  # a wrong key is an error, as wrong `data` is
         with nullcontext() if data else _noting(notes, f"{name} gives no prompts"):
-            chosen = chosen or _chosen(run, data, keys)
+            if not chosen:
+                chosen, answered[name] = _prompts_and_answers(run, data, keys)
     if not chosen:
         if data:
             raise InputError("; ".join(["--data: none of these runs answers prompts", *notes]))
@@ -85,8 +97,10 @@ def _answer_table(
     known = {run.model for run in runs.values()}  # one run may be another's base
     for name, run in answering.items():
         with _noting(notes, f"Some answers of {name} are left out"):
-            with open_model(run.location, keys) as (recipe, _):
-                trained[name] = answers_to(evaluator_of(recipe.without_loss(), keys), records)
+            if not answered.get(name):
+                with open_model(run.location, keys) as (recipe, _):
+                    answered[name] = answers_to(evaluator_of(recipe.without_loss(), keys), records)
+            trained[name] = answered[name]
             first, assets = first_model(run, keys)
             if (base := first.first_weights) and base not in known:
                 bases[f"{name}, before training"] = answers_to(

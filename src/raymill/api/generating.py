@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import batched
+from itertools import batched, islice
 from typing import Any
 
 import pyarrow as pa
 
 from raymill import storage
 from raymill.api.loading import open_model
-from raymill.api.models import evaluator_of
+from raymill.api.models import evaluator_of, keys_of, wanted_device
 from raymill.console import Meter, time_left
 from raymill.data.fingerprints import digest, fingerprint, model_fingerprint
 from raymill.engine.eval_step import EvalStep
@@ -56,10 +56,10 @@ def _saved(parts: str, window: int) -> dict[int, str]:
     return {int(number): answer for file in files for number, answer in storage.read_json(file).items()}
 
 
-def _answer_all(evaluator: EvalStep, records: Records, total: int, parts: str) -> None:
+def _answer_all(evaluator: EvalStep, asked: Iterable[Any], total: int, parts: str) -> None:
     done, fresh, began = 0, 0, time.monotonic()
     with closing(Meter("record")) as meter:
-        for window, prompts in enumerate(batched(_prompts(evaluator, records), _WINDOW, strict=False)):
+        for window, prompts in enumerate(batched(asked, _WINDOW, strict=False)):
             left, unsaved, saved_at = dict(enumerate(prompts)), {}, time.monotonic()
             for number in (saved := _saved(parts, window)):
                 del left[number]
@@ -92,9 +92,11 @@ def _answer_file(run: str, data: str, output: str, overrides: Sequence[str]) -> 
             raise InputError(f"--output: {parts} is in the way")
         evaluator = evaluator_of(recipe.without_loss(), overrides)
         with evaluator.evaluating():
-            total = sum(1 for _ in _prompts(evaluator, records))  # a bad record shows now, and not after hours
+            # All are read first, so that a bad record shows now and not after hours. Only a few are kept in memory.
+            prompts = _prompts(evaluator, records)
+            kept, more = list(islice(prompts, _WINDOW)), sum(1 for _ in prompts)
             storage.write_json(mark, task)
-            _answer_all(evaluator, records, total, parts)
+            _answer_all(evaluator, _prompts(evaluator, records) if more else kept, len(kept) + more, parts)
         with storage.open_output(output) as file:
             for window, members in enumerate(batched(records, _WINDOW, strict=False)):
                 answers = _saved(parts, window)
@@ -149,10 +151,9 @@ class _Predictor:
 
 def predict(run: Location, dataset: Any, overrides: Sequence[str] = ()) -> Any:
     """A Ray Dataset of the same rows, each with the model's answer as `output`."""
-    from raymill.cluster.datasets import map_on_actors
+    from raymill.cluster.pool import map_on_actors
 
     location = storage.resolve(run)
     with open_model(location, overrides) as (recipe, _):  # a wrong name or key fails here, and not in an actor
-        keys, scale = {text.partition("=")[0] for text in overrides}, recipe.config.scale
-    device = scale.device if "scale.device" in keys else "auto"
-    return map_on_actors(dataset, _Predictor, (location, overrides), device, scale.workers * ("scale.workers" in keys))
+        count = recipe.config.scale.workers if "scale.workers" in keys_of(overrides) else 0
+    return map_on_actors(dataset, _Predictor, (location, overrides), wanted_device(recipe, overrides), count)

@@ -59,7 +59,28 @@ def job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
     if base_name(metric := recipe.config.train.best_metric) not in {"val_loss", *recipe.goals}:
         raise InputError(f"train.best_metric: choose from {', '.join(recipe.goals)}, not {metric!r}")
     with storage.listing_once(indexer.cache):
-        return _job_of(recipe, indexer)
+        data, corpus = recipe.config.data, corpus_of(recipe, indexer)
+        if not len(corpus.train):
+            cause = f"; the first bad record: {indexer.skipped[0]}" if indexer.skipped else ""
+            cause += "".join(f"; {notice}" for notice in indexer.notices)
+            raise InputError(f"data.path: {data.path} holds no examples to train on{cause}")
+        indexer.places = splits.outcome(indexer, data)
+        indexer.notices.insert(0, splits.describe(indexer.places))
+        version = f"-{indexer.version}" if indexer.version > 1 else ""
+        fingerprint = f"{indexer.fingerprint}-{digest(recipe.origin(corpus.assets))}{version}"
+        val = corpus.val.sample(data.max_val_examples) if corpus.val else None
+        if val is None and data.val_path:
+            raise InputError(f"data.val_path: {data.val_path} holds no examples")
+        if val is None and (empty := indexer.places["validation"]) and indexer.version > 1:
+            raise InputError(f"data.path: {empty[0]} is its validation data, and holds no examples")
+        if val is None and recipe.config.train.patience:
+            raise InputError("train.patience needs validation data: set data.val_path or data.val_fraction")
+        pins = {"validation_fingerprint": splits.validation_fingerprint(indexer)} if data.val_path else {}
+        corpus = replace(corpus, train=corpus.train.sample(data.max_train_examples), val=val)
+        plan = plan_for(indexer, corpus.train, recipe.config.train, recipe.config.seed)
+        job = Job(recipe, corpus, plan, fingerprint, len(indexer.skipped), pins=pins)
+        check_source_of(job, "train.best_metric", recipe.config.train.best_metric)
+        return job
 
 
 def corpus_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Corpus:
@@ -72,31 +93,6 @@ def corpus_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Corpus:
         if asset_hashes(corpus.assets) != asset_hashes(found[0].assets):
             raise InputError(f"data.path: {source.name} needs another model than {config.data.sources[0].name} does")
     return Corpus(*mixed(config.data, [(corpus.train, corpus.val) for corpus in found]), found[0].assets)
-
-
-def _job_of(recipe: Recipe[Any, Any], indexer: Indexer) -> Job:
-    data, corpus = recipe.config.data, corpus_of(recipe, indexer)
-    if not len(corpus.train):
-        cause = f"; the first bad record: {indexer.skipped[0]}" if indexer.skipped else ""
-        cause += "".join(f"; {notice}" for notice in indexer.notices)
-        raise InputError(f"data.path: {data.path} holds no examples to train on{cause}")
-    indexer.places = splits.outcome(indexer, data)
-    indexer.notices.insert(0, splits.describe(indexer.places))
-    version = f"-{indexer.version}" if indexer.version > 1 else ""
-    fingerprint = f"{indexer.fingerprint}-{digest(recipe.origin(corpus.assets))}{version}"
-    val = corpus.val.sample(data.max_val_examples) if corpus.val else None
-    if val is None and data.val_path:
-        raise InputError(f"data.val_path: {data.val_path} holds no examples")
-    if val is None and (empty := indexer.places["validation"]) and indexer.version > 1:
-        raise InputError(f"data.path: {empty[0]} is its validation data, and holds no examples")
-    if val is None and recipe.config.train.patience:
-        raise InputError("train.patience needs validation data: set data.val_path or data.val_fraction")
-    pins = {"validation_fingerprint": splits.validation_fingerprint(indexer)} if data.val_path else {}
-    corpus = replace(corpus, train=corpus.train.sample(data.max_train_examples), val=val)
-    plan = plan_for(indexer, corpus.train, recipe.config.train, recipe.config.seed)
-    job = Job(recipe, corpus, plan, fingerprint, len(indexer.skipped), pins=pins)
-    check_source_of(job, "train.best_metric", recipe.config.train.best_metric)
-    return job
 
 
 def check_source_of(job: Job, key: str, metric: str) -> None:

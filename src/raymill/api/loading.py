@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from raymill import folders, recipes, storage
+from raymill import folders, process, recipes, storage
 from raymill.config.loading import ConfigSource, read_values, validate
 from raymill.data.fingerprints import model_fingerprint, pinned_model
 from raymill.data.index import version_of
@@ -24,7 +24,10 @@ def load_recipe(source: ConfigSource, overrides: Sequence[str] = ()) -> Recipe[A
     if "sweep" in values:
         raise InputError("sweep: this config describes a sweep; run it with `raymill sweep`")
     kind = recipes.find(values.get("recipe"))
-    return kind(validate(kind.schema, values))
+    config = validate(kind.schema, values)
+    if config.train.callbacks or ":" in config.recipe or ":" in config.train.optimizer:
+        process.note_users_code()
+    return kind(config)
 
 
 def _run_at(location: str) -> RunFolder | None:
@@ -117,9 +120,9 @@ def with_start(recipe: Recipe[Any, Any], run: RunFolder, pin: bool = False) -> R
 
 
 def first_model(run: RunFolder, overrides: Sequence[str]) -> tuple[Recipe[Any, Any], Path]:
-    """The recipe and the assets that build a run's model as it was before the first step. A sweep's best trial's."""
+    """The recipe and the assets that build the model of a run, or of a sweep's best trial, before its first step."""
     if run.is_sweep:
-        run = RunFolder(run / f"trials/{int(run.read_summary()['best_trial']):04d}")
+        run = run.trial(int(run.read_summary()["best_trial"]))
     return with_start(load_recipe(run.config, overrides), run), storage.local_folder(run.assets)
 
 

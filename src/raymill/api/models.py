@@ -28,11 +28,17 @@ def _saved(recipe: Recipe[Any, Any]) -> Path:
     return storage.local_folder(recipe.start)
 
 
+def keys_of(overrides: Sequence[str]) -> set[str]:
+    return {override.partition("=")[0] for override in overrides}
+
+
+def wanted_device(recipe: Recipe[Any, Any], overrides: Sequence[str]) -> str:
+    """Only an override chooses it, as this machine may lack the device that the run trained on."""
+    return recipe.config.scale.device if "scale.device" in keys_of(overrides) else "auto"
+
+
 def evaluator_of(recipe: Recipe[Any, Any], overrides: Sequence[str], assets: Path | None = None) -> EvalStep:
-    # The device of the training may not be this machine's.
-    chosen = any(override.startswith("scale.device=") for override in overrides)
-    device = hardware.local_device(recipe.config.scale.device if chosen else "auto")
-    return EvalStep(recipe, assets or _saved(recipe), World(device))
+    return EvalStep(recipe, assets or _saved(recipe), World(hardware.local_device(wanted_device(recipe, overrides))))
 
 
 def _own_validation(recipe: Recipe[Any, Any], run: RunFolder, indexer: Indexer, keys: set[str]) -> Examples | None:
@@ -74,7 +80,7 @@ def evaluate(run: Location, overrides: Sequence[str] = (), *, data: Location | N
             if indexer.split:
                 indexer.notices.append(splits.describe(splits.outcome(indexer, settings)))
         else:
-            examples = _own_validation(recipe, folder, indexer, {text.partition("=")[0] for text in overrides})
+            examples = _own_validation(recipe, folder, indexer, keys_of(overrides))
             examples = examples and examples.sample(settings.max_val_examples)
         if not examples:
             raise InputError("there are no validation examples; name some with --data")

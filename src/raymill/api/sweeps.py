@@ -37,7 +37,7 @@ class _Driver:
         self._version = version_of(folder.root.read_summary().get("first_fingerprint"))
         self._fingerprints: dict[str, str] = {}
         self._generations = Generations(folder, self.sweep) if self.sweep.scheduler == "pbt" else None
-        # Failed trials run again, as the user may have removed the cause. All of a population meet at each rung.
+        # Failed trials run again, as the user may have removed the cause. Under PBT all run up to the next rung.
         self._unfinished = [t for t in folder.trials if self._rung or not t.ended or t.status == "failed"]
         self._said: set[str] = set()
         self.fatal: RaymillError | None = None  # an error that every trial would meet
@@ -133,8 +133,8 @@ class _Driver:
         best, trial = self._folder.best, self._read(self._folder.trials[number - 1])
         if self._rung and trial.ended:  # Tune has given it up, and the others would wait for it for ever
             self.fatal = self.fatal or RaymillError(f"trial {number}: {trial.summary.get('error')}")
-        for other in () if self._rung else (trial, best):
-            self._folder.drop_checkpoints(other)
+        if not self._rung:
+            self._folder.drop_checkpoints([trial, best])
         self._folder.write_table()
         self._board.ended(trial)
 

@@ -102,42 +102,36 @@ def prepare_run(
 ) -> Job | dict[str, Any]:
     """The job for a folder that this process holds, or the summary if its run is finished."""
     with storage.listing_once(recipe.config.output):
-        return _prepare_run(recipe, owner, say, mapper, rewind, version)
-
-
-def _prepare_run(
-    recipe: Recipe[Any, Any], owner: str, say: Callable[[str], None], mapper: Mapper, rewind: int | None, version: int
-) -> Job | dict[str, Any]:
-    config, folder = recipe.config, RunFolder(recipe.config.output)
-    summary, state = folder.read_summary(), folder.newest_state() or {}
-    fingerprint = _earlier_fingerprint(folder, config, summary, state)
-    version = version_of(fingerprint) if fingerprint else version
-    recipe = with_start(recipe, folder, pin=not fingerprint)
-    job, indexer = index(recipe, config.data.cache or folder.cache, mapper, version)
-    if fingerprint:
-        folder.check_same_data(fingerprint, job.fingerprint)
-    if rewind is not None and rewind == state.get("went_back_to"):
-        say(f"--from-checkpoint: the run has gone back to step {rewind} before, and now goes on from where it is")
-        rewind = None
-    if _is_done(folder, job, summary, state, rewind):
-        _complete_results(folder, say)
-        say(f"{folder.location} has finished already")
-        return summary
-    assets, lacking = _assets_to_keep(folder, job.corpus.assets, state, say)
-    if rewind is not None:
-        with blame("--from-checkpoint"):
-            Checkpoint.of(folder.checkpoints, rewind).verify()
-        folder.drop_checkpoints_after(rewind)
-    for notice in (*indexer.all_notices(), describe(job), *describe_sources(job)):
-        say(notice)
-    folder.keep_model()
-    folder.write_summary({"status": "running"})
-    folder.write_config(config)
-    storage.write_json(folder.data_files, indexer.places | {"bad records": indexer.skipped})
-    for name in lacking:  # after the summary, without which the folder would not count as a run
-        storage.copy_file(storage.join(job.corpus.assets, name), storage.join(folder.assets, name))
-    pins = {"assets": assets, "went_back_to": state.get("went_back_to") if rewind is None else rewind}
-    return replace(job, corpus=replace(job.corpus, assets=folder.assets), owner=owner, pins=job.pins | pins)
+        config, folder = recipe.config, RunFolder(recipe.config.output)
+        summary, state = folder.read_summary(), folder.newest_state() or {}
+        fingerprint = _earlier_fingerprint(folder, config, summary, state)
+        version = version_of(fingerprint) if fingerprint else version
+        recipe = with_start(recipe, folder, pin=not fingerprint)
+        job, indexer = index(recipe, config.data.cache or folder.cache, mapper, version)
+        if fingerprint:
+            folder.check_same_data(fingerprint, job.fingerprint)
+        if rewind is not None and rewind == state.get("went_back_to"):
+            say(f"--from-checkpoint: the run has gone back to step {rewind} before, and now goes on from where it is")
+            rewind = None
+        if _is_done(folder, job, summary, state, rewind):
+            _complete_results(folder, say)
+            say(f"{folder.location} has finished already")
+            return summary
+        assets, lacking = _assets_to_keep(folder, job.corpus.assets, state, say)
+        if rewind is not None:
+            with blame("--from-checkpoint"):
+                Checkpoint.of(folder.checkpoints, rewind).verify()
+            folder.drop_checkpoints_after(rewind)
+        for notice in (*indexer.all_notices(), describe(job), *describe_sources(job)):
+            say(notice)
+        folder.keep_model()
+        folder.write_summary({"status": "running"})
+        folder.write_config(config)
+        storage.write_json(folder.data_files, indexer.places | {"bad records": indexer.skipped})
+        for name in lacking:  # after the summary, without which the folder would not count as a run
+            storage.copy_file(storage.join(job.corpus.assets, name), storage.join(folder.assets, name))
+        pins = {"assets": assets, "went_back_to": state.get("went_back_to") if rewind is None else rewind}
+        return replace(job, corpus=replace(job.corpus, assets=folder.assets), owner=owner, pins=job.pins | pins)
 
 
 @contextmanager
@@ -207,10 +201,10 @@ def _run_on_ray(job: Job, report: Callable[[Report], None], run_config: Any) -> 
 
 
 def _finished_result(folder: RunFolder, run_config: Any) -> Any:
-    from raymill.cluster import reports, session, training
+    from raymill.cluster import session, trainer, training
 
     with session.connect():
-        return training.in_thread(partial(reports.finished_result, folder, run_config)).result()
+        return training.in_thread(partial(trainer.finished_result, folder, run_config)).result()
 
 
 def train(
@@ -238,7 +232,7 @@ def torch_trainer(
     callbacks: Sequence[Callback] = (),
 ) -> Any:
     """The same run as a `TorchTrainer` with Ray Train's `run_config`. Its `fit()` gives Ray's `Result`."""
-    from raymill.cluster.reports import Trainer
+    from raymill.cluster.trainer import Trainer
 
     recipe, given = _load(config, overrides, datasets)
     return Trainer(partial(_train, recipe, given, callbacks, None), recipe.config, run_config)

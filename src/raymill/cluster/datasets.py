@@ -21,7 +21,7 @@ from raymill.formats.tfrecord import locate_records
 type Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 type Read = Callable[[], Iterable[pa.Table]]
 
-_ROWS_A_CALL = 512
+TASK_BYTES = 64 << 20  # of a large TFRecord file
 
 
 class _Calls(ray.data.Datasource):
@@ -88,8 +88,6 @@ def read_npz(paths: Paths, *, per_file: bool = False) -> "ray.data.Dataset":
     return from_calls([partial(_read_arrays, file, per_file) for file in files])
 
 
-TASK_BYTES = 64 << 20
-
 # The offsets at which a task starts and stops, and the number of its first record.
 _Range = tuple[int, int | None, int]
 _WHOLE: list[_Range] = [(0, None, 1)]
@@ -135,21 +133,3 @@ def read_tfrecords(paths: Paths, *, raw: bool = False) -> "ray.data.Dataset":
     ranges = dict(zip(large, found, strict=True))
     parts = [(file.location, part) for file in files for part in ranges.get(file.location, _WHOLE)]
     return from_calls([partial(_read_records, *part, raw) for part in parts])
-
-
-def map_on_actors(
-    dataset: Any, worker: type, arguments: tuple[Any, ...], device: str, count: int
-) -> "ray.data.Dataset":
-    """Tables of rows through `count` instances of `worker`, or else through as many as there are GPUs or CPUs."""
-    if not isinstance(dataset, ray.data.Dataset):
-        raise InputError(f"dataset: should be a Ray Dataset, not {type(dataset).__name__}")
-    has = ray.cluster_resources() if ray.is_initialized() else {}
-    on_gpu = device == "cuda" or (device == "auto" and "GPU" in has)
-    # An actor on each CPU would leave none for reading.
-    most = max(1, int(has.get("GPU", 0) if on_gpu else has.get("CPU", 0) - 1))
-    pool = ray.data.ActorPoolStrategy(min_size=count or 1, max_size=count or most)
-    request: dict[str, Any] = (
-        {"num_gpus": 1, "num_cpus": 0} if on_gpu else {"num_cpus": 1 if has.get("CPU", 0) > pool.max_size else 0}
-    )
-    options: dict[str, Any] = {"batch_size": _ROWS_A_CALL, "batch_format": "pyarrow", "fn_constructor_args": arguments}
-    return dataset.map_batches(worker, compute=pool, **options, **request)

@@ -17,6 +17,7 @@ from raymill.data.index import map_in_processes
 from raymill.errors import InputError, RaymillError
 
 _MOST_TASKS = 16384  # submitted at a time
+_ROWS_A_CALL = 512
 
 # Does one table's work, and returns a small value that JSON can hold, such as the number of its rows.
 type Worker = Callable[[pa.Table], Any]
@@ -84,3 +85,21 @@ def map_in_actors(
             if result["problem"]:
                 raise (InputError if result["bad_input"] else OSError)(result["problem"])
             yield json.loads(result["done"])
+
+
+def map_on_actors(
+    dataset: Any, worker: type, arguments: tuple[Any, ...], device: str, count: int
+) -> "ray.data.Dataset":
+    """Tables of rows through `count` instances of `worker`, or else through as many as there are GPUs or CPUs."""
+    if not isinstance(dataset, ray.data.Dataset):
+        raise InputError(f"dataset: should be a Ray Dataset, not {type(dataset).__name__}")
+    has = ray.cluster_resources() if ray.is_initialized() else {}
+    on_gpu = device == "cuda" or (device == "auto" and "GPU" in has)
+    # An actor on each CPU would leave none for reading.
+    most = max(1, int(has.get("GPU", 0) if on_gpu else has.get("CPU", 0) - 1))
+    pool = ray.data.ActorPoolStrategy(min_size=count or 1, max_size=count or most)
+    request: dict[str, Any] = (
+        {"num_gpus": 1, "num_cpus": 0} if on_gpu else {"num_cpus": 1 if has.get("CPU", 0) > pool.max_size else 0}
+    )
+    options: dict[str, Any] = {"batch_size": _ROWS_A_CALL, "batch_format": "pyarrow", "fn_constructor_args": arguments}
+    return dataset.map_batches(worker, compute=pool, **options, **request)

@@ -101,10 +101,11 @@ def _run_figures(run: RunFolder, summary: Mapping[str, Any]) -> Iterator[Figure]
 
 
 def _sweep_figures(sweep: SweepFolder, space: Mapping[str, Any]) -> Iterator[Figure]:
-    furthest = sorted(sweep.trials, key=lambda trial: (trial is not sweep.best, not trial.complete))
+    best = sweep.best
+    furthest = sorted(sweep.trials, key=lambda trial: (trial is not best, not trial.complete))
     curves: dict[str, list[dict[str, Any]]] = {sweep.metric: [], "train_loss": []}
     for trial in sorted(furthest[:_MOST_TRIAL_CURVES], key=lambda trial: trial.number):
-        log, line = read_columns(trial.folder.metrics), {"width": 4 if trial is sweep.best else 1}
+        log, line = read_columns(trial.folder.metrics), {"width": 4 if trial is best else 1}
         for name, traces in curves.items():
             if (values := log.get(f"rung_{name}", log.get(name))) is not None:
                 traces.append(curve(f"trial {trial.number}", log["step"], values, line=line))

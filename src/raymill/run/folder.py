@@ -5,7 +5,7 @@ import math
 import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import metadata
 from typing import Any
 
@@ -50,6 +50,12 @@ def asset_hashes(folder: str) -> dict[str, str]:
     return dict(zip((file.name for file in files), content_hashes(files), strict=True))
 
 
+@cache
+def _versions() -> dict[str, str]:
+    found = {name: package.version for name in _PACKAGES for package in metadata.distributions(name=name)}
+    return {"raymill": "unknown", "python": platform.python_version()} | found
+
+
 def _entry(name: str) -> cached_property[str]:
     return cached_property(lambda folder: storage.join(folder.location, name))
 
@@ -67,6 +73,10 @@ class RunFolder:
 
     def __truediv__(self, name: str) -> str:
         return storage.join(self.location, name)
+
+    def trial(self, number: int) -> "RunFolder":
+        """Of the sweep in this folder."""
+        return RunFolder(self / f"trials/{number:04d}")
 
     @property
     def is_sweep(self) -> bool:
@@ -193,7 +203,5 @@ class RunFolder:
         known = {
             key: None if isinstance(item, float) and not math.isfinite(item) else item for key, item in values.items()
         }
-        found = {name: package.version for name in _PACKAGES for package in metadata.distributions(name=name)}
-        versions = {"raymill": "unknown", "python": platform.python_version()} | found
-        storage.write_json(self.summary, summary := known | {"format": FORMAT, "versions": versions})
+        storage.write_json(self.summary, summary := known | {"format": FORMAT, "versions": dict(_versions())})
         return summary

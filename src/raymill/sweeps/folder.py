@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,7 +56,7 @@ class SweepFolder:
         self.root, self.metric, self.mode = RunFolder(location), metric, mode
         self.trials: list[Trial] = []
         for number in sorted(map(int, filter(str.isdecimal, storage.list_names(self.root / "trials")))):
-            if storage.exists((folder := self._folder(number)) / POINT):
+            if storage.exists((folder := self.root.trial(number)) / POINT):
                 self.trials.append(
                     Trial(number, folder, storage.read_json(folder / POINT), metric, folder.read_summary())
                 )
@@ -65,15 +66,12 @@ class SweepFolder:
         numbers = {trial.number for trial in self.trials}
         counted = max([sum(self.root.read_summary().get("trials", {}).values()), *numbers])
         if missing := set(range(1, counted + 1)) - numbers:
-            raise InputError(f"{self._folder(min(missing)).location} was removed, so this sweep cannot go on")
-
-    def _folder(self, number: int) -> RunFolder:
-        return RunFolder(self.root / f"trials/{number:04d}")
+            raise InputError(f"{self.root.trial(min(missing)).location} was removed, so this sweep cannot go on")
 
     def add(self, point: dict[str, Any]) -> Trial:
-        number = len(self.trials) + 1
-        storage.write_json(self._folder(number) / POINT, point)
-        self.trials.append(Trial(number, self._folder(number), point, self.metric))
+        folder = self.root.trial(number := len(self.trials) + 1)
+        storage.write_json(folder / POINT, point)
+        self.trials.append(Trial(number, folder, point, self.metric))
         return self.trials[-1]
 
     @property
@@ -98,10 +96,12 @@ class SweepFolder:
         if number not in self.rung_results(share):
             storage.write_bytes(self.root / f"rungs/{share!r}/{number:04d}={float(value)!r}", b"")
 
-    def drop_checkpoints(self, trial: Trial | None) -> None:
-        """A trial that has lost keeps its model, and not its optimizer's state."""
-        if trial and trial is not self.best and trial.status in (*FINISHED, "diverged"):
-            storage.delete(trial.folder.checkpoints)
+    def drop_checkpoints(self, trials: Iterable[Trial | None]) -> None:
+        """Of those among these trials that have lost. They keep their models."""
+        best = self.best
+        for trial in trials:
+            if trial and trial is not best and trial.status in (*FINISHED, "diverged"):
+                storage.delete(trial.folder.checkpoints)
 
     def write_table(self) -> None:
         keys, text = list(self.trials[0].point) if self.trials else [], io.StringIO()
@@ -117,8 +117,7 @@ class SweepFolder:
     def write_results(self, facts: dict[str, Any]) -> dict[str, Any]:
         """Writes `best.yaml`, `model/` and the summary."""
         self.write_table()
-        for trial in self.trials:
-            self.drop_checkpoints(trial)
+        self.drop_checkpoints(self.trials)
         if best := self.best:
             number = storage.name(best.folder.location)
             if self.root.read_summary().get("best_trial") != number or not folders.is_whole(self.root.model):
