@@ -31,7 +31,7 @@ _TRAINED = "{steps} steps"
 COMMANDS = [
     ("--help", "", "--help"),
     ("init", "", "init sft"),
-    ("demo", "", "demo sft"),
+    ("demo, cut to 10 steps", "", "demo sft train.max_steps=10"),
     ("check", "{chats} chats", "check sft.json"),
     ("check --gpu-memory", "{chats} chats", "check sft.json --gpu-memory 24"),
     ("train: sft", "{chats} chats, " + _TRAINED, "train sft.json"),

@@ -107,7 +107,8 @@ def _configs(folder: Path, steps: int) -> dict[str, dict[str, Any]]:
     }
     train = {"max_steps": steps, "batch_size": 1}
     return {
-        name: {"recipe": name, "output": f"runs/{name}", "data": data, "model": model, "train": train, "generate": keys}
+        name: {"recipe": name, "output": f"runs/{name}", "data": data, "model": model, "train": train}
+        | ({"generate": keys} if keys else {})
         for name, (data, model, keys) in sections.items()
     }
 
