@@ -124,7 +124,7 @@ def write(folder: Path, scale: int) -> dict[str, int]:
     for name, config in _configs(folder, counts["steps"]).items():
         (folder / f"{name}.json").write_text(json.dumps(config))
     # What `export` works on is a model, so that grows: a base of a million weights a layer, and an adapter on it.
-    quick = ["data.path=chats.jsonl", "data.val_fraction=0", "train.max_steps=1"]
+    quick = ["data.path=../chats.jsonl", "data.val_fraction=0", "train.max_steps=1", "train.batch_size=1"]
     shape = json.dumps(_WIDE | {"num_hidden_layers": counts["layers"]})
     raymill.train("sft.json", [*quick, "output=runs/base", f"model.overrides={shape}"])
     adapter = {"recipe": "sft", "output": "runs/adapter", "model": {"name": "runs/base/model", "lora": {}}}
