@@ -98,15 +98,14 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
-    plain = values.is_cpu and values.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if plain and not torch.compiler.is_compiling():
-        return _RMSNorm.apply(values, weight, eps)
     # Autocast would widen the input, and each layer that reads the result would then narrow it again.
     kind = values.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else values.dtype
     with torch.autocast(kind, enabled=False):
         if simulation.active:  # it keeps for the backward pass what CUDA's fused kernel keeps
             return _RMSNorm.apply(values, weight.to(values.dtype), eps).to(dtype)
+        if values.is_cpu and values.dtype != torch.float64 and not torch.compiler.is_compiling():
+            return _RMSNorm.apply(values.float(), weight.float(), eps).to(dtype)
         return nn.functional.rms_norm(values, weight.shape, weight.to(values.dtype), eps).to(dtype)
 
 

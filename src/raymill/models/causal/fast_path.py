@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from raymill.ops.attention import attend, suits_flash
 from raymill.ops.cpu import Dropout, Linear, RMSNorm, linear
 from raymill.ops.kv_cache import KeyValueCache
+from raymill.ops.rotary import rotate
 from raymill.ops.segments import AttentionLayout, Branches, Segments
 
 PACKED = "raymill_packed"
@@ -26,6 +27,7 @@ _NARROW_ROTARY = set(ARCHITECTURES) - {"olmo2", "olmo3"}  # these keep theirs in
 _PLAIN_NORMS = {
     f"{name}RMSNorm" for name in ("Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3")
 }
+_PLAIN_ATTENTION = {f"{name}Attention" for name in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")}
 
 
 def allowed(architecture: Any) -> bool:
@@ -85,6 +87,22 @@ def _attention(
 
 
 AttentionInterface.register(PACKED, _attention)
+
+
+def _rotary_attention(layer: Any, hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
+    """Llama's attention layer with `rotate`. The compiler fuses the original as well as that."""
+    if "segments" not in kwargs or torch.compiler.is_compiling():
+        return type(layer).forward(layer, hidden_states, **kwargs)
+    projections, angles = (layer.q_proj, layer.k_proj, layer.v_proj), kwargs["position_embeddings"]
+    query, key, value = (project(hidden_states).unflatten(-1, (-1, layer.head_dim)) for project in projections)
+    if hasattr(layer, "q_norm"):
+        query, key = layer.q_norm(query), layer.k_norm(key)
+    heads = (part.transpose(1, 2) for part in (rotate(query, *angles), rotate(key, *angles), value))
+    mistral = layer.config.model_type in ("mistral", "mixtral")  # their window is the same in all layers
+    window = getattr(layer.config if mistral else layer, "sliding_window", None)
+    options = {"scaling": layer.scaling, "dropout": layer.attention_dropout * layer.training, "sliding_window": window}
+    result, _ = _attention(layer, *heads, None, segments=kwargs["segments"], **options)
+    return layer.o_proj(result.flatten(2)), None
 
 
 class _Conv1D(Conv1D):
@@ -147,6 +165,8 @@ def swap_layers(lm: Any) -> None:
                 layer.forward = MethodType(_adapted, layer)
             elif name == "rotary_emb" and lm.config.model_type in _NARROW_ROTARY:
                 layer.register_forward_hook(_narrowed)
+            elif type(layer).__name__ in _PLAIN_ATTENTION:
+                layer.forward = MethodType(_rotary_attention, layer)
             elif name == "linear_attn":
                 layer.forward = MethodType(_recurrent, layer)
             elif type(layer).__name__.endswith("Experts"):
