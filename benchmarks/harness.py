@@ -144,8 +144,13 @@ def compare(comparison: Comparison, setting: Setting, rounds: int) -> Iterator[s
             processes.append(context.Process(target=_serve, args=(side, setting, theirs)))
             processes[-1].start()
             theirs.close()
-        taken = [{name: _ask(pipe, True) for name, pipe in pipes.items()} for _ in range(rounds)]
-        peaks = {name: _ask(pipe, False) for name, pipe in pipes.items()}
+        taken, peaks = [{} for _ in range(rounds)], {}
+        for samples in taken:
+            for (name, pipe), process in zip(pipes.items(), processes, strict=True):
+                samples[name] = _ask(pipe, True)
+                if samples is taken[-1]:  # its memory goes to the sides that follow
+                    peaks[name] = _ask(pipe, False)
+                    process.terminate()
     finally:
         for process in processes:
             process.terminate()

@@ -3,6 +3,8 @@
 Each step is an epoch, so that all sides see the same records. On one thread the clock is CPU time.
 """
 
+import ctypes
+import gc
 import json
 import random
 import time
@@ -136,6 +138,8 @@ def ours(work: Work, setting: Setting) -> Iterator[Sample]:
             )
         note = f"{summary['tokens'] // 2:,} tokens, {summary['shared_tokens']:.0%} shared, "
         note += summary["hardware"]["precision"]
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # it would keep gigabytes from the other sides while it waits
         yield Sample(clock[-1] - clock[-2] + sum(once[-1:]), work.step, losses[0], note)
 
 
