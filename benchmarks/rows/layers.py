@@ -1,4 +1,4 @@
-"""raymill's CPU layers against torch's and transformers' own, forward and backward, on 1,000 tokens of SmolLM2's width."""
+"""raymill's CPU layers against torch's and transformers', forward and backward, on 1,000 tokens of SmolLM2's width."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

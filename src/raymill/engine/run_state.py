@@ -227,5 +227,5 @@ class Run:
             if name in state.get("callbacks", {}):
                 callback.load_state_dict(state["callbacks"][name])
         log = MetricsLog(self.folder.metrics, checkpoint.read(METRICS) if self.is_main else b"", self.say)
-        known = {field.name for field in fields(Progress)}  # format 1 once held the micro-batch size here too
+        known = {field.name for field in fields(Progress)}  # format 1 may also have the micro-batch size here
         return Progress(**{name: value for name, value in state["progress"].items() if name in known}), log

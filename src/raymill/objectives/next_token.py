@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from raymill.engine.compiling import fused
 from raymill.engine.recipe import Batch, Sums
 from raymill.ops import simulation
-from raymill.ops.cpu import matmul, weight_gradient
+from raymill.ops.cpu import matmul, matmul_dtype, weight_gradient
 
 # Logits held at once. Fewer rows than 512 would leave the matrix multiplications bound by memory.
 _CPU_LOGITS, _GPU_LOGITS = 1 << 22, 1 << 29
@@ -162,11 +162,6 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, outer: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         return tuple(None if grad is None else grad.mul_(outer * ctx.scale) for grad in grads)
-
-
-def matmul_dtype(hidden: Tensor) -> torch.dtype:
-    kind = hidden.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
 
 
 def cross_entropy(

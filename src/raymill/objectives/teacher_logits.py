@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from raymill.engine.recipe import Batch, Sums
-from raymill.objectives.next_token import Logits, cross_entropy, matmul_dtype
+from raymill.objectives.next_token import Logits, cross_entropy
+from raymill.ops.cpu import matmul_dtype
 
 
 class TeacherLogits(nn.Module):

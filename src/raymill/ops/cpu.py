@@ -23,6 +23,12 @@ _FEW_TOKENS = 256  # fewer are cheaper to transpose than to bring into oneDNN's 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def matmul_dtype(values: Tensor) -> torch.dtype:
+    """The type in which these would be multiplied: autocast's, or else their own."""
+    kind = values.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else values.dtype
+
+
 def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     if (
         not (HAS_ONEDNN and inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32)
@@ -99,9 +105,8 @@ class _RMSNorm(torch.autograd.Function):
 
 def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
     # Autocast would widen the input, and each layer that reads the result would then narrow it again.
-    kind = values.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else values.dtype
-    with torch.autocast(kind, enabled=False):
+    dtype = matmul_dtype(values)
+    with torch.autocast(values.device.type, enabled=False):
         if simulation.active:  # it keeps for the backward pass what CUDA's fused kernel keeps
             return _RMSNorm.apply(values, weight.to(values.dtype), eps).to(dtype)
         if values.is_cpu and values.dtype != torch.float64 and not torch.compiler.is_compiling():

@@ -16,7 +16,7 @@ from raymill.data import prefixes
 from raymill.engine import hardware
 from raymill.engine.recipe import Batch
 from raymill.models.causal.model import CausalLM
-from raymill.objectives.next_token import matmul_dtype
+from raymill.ops.cpu import matmul_dtype
 from raymill.ops.kv_cache import Group, KeyValueCache
 from raymill.sources import tokens
 

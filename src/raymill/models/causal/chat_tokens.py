@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
-import transformers
 from jinja2 import TemplateError
-from safetensors import safe_open
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from raymill import storage
 from raymill.errors import InputError, blame
-from raymill.models.causal.spec import ModelSpec, is_location, load_tokenizer, readable
+from raymill.models.causal.spec import ModelSpec, is_location, load_tokenizer, stored_weights
 from raymill.ops import simulation
 
 _KEY = "model.chat_template"
@@ -43,16 +41,8 @@ def use_template(spec: ModelSpec, name: str) -> None:
 
 def _head(base: str, revision: str) -> torch.Tensor | None:
     """The output embeddings, without loading the model."""
-
-    def file(name: str) -> str:
-        return str(transformers.utils.cached_file(readable(base), name, revision=revision))
-
-    try:
-        shards = storage.read_json(file("model.safetensors.index.json"))["weight_map"]
-    except OSError:
-        shards = dict.fromkeys(safe_open(file("model.safetensors"), "pt").keys(), "model.safetensors")
-    names = (name for head in _HEADS for name in shards if name.endswith(f"{head}.weight"))
-    return next((safe_open(file(shards[name]), "pt").get_tensor(name) for name in names), None)
+    stored = stored_weights(base, revision)
+    return next((stored[name]()[:] for head in _HEADS for name in stored if name.endswith(f"{head}.weight")), None)
 
 
 def untrained(base: str, revision: str, tokens: Sequence[int]) -> list[int]:

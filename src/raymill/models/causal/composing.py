@@ -13,7 +13,7 @@ from raymill import storage
 from raymill.config.causal import Generate
 from raymill.errors import InputError, blame
 from raymill.models.causal import prompts, sampling
-from raymill.models.causal.batching import Constraint
+from raymill.models.causal.batching import Constraint, only
 from raymill.models.causal.model import CausalLM
 from raymill.models.causal.song_constraint import SongWriter, event_trie
 from raymill.sources import tablature, tablature_midi
@@ -44,11 +44,7 @@ class NewEvent(transformers.LogitsProcessor):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         due, self._due = self._due, self._always
-        if not due:
-            return scores
-        allowed = torch.full_like(scores, -torch.inf)
-        allowed[:, self._allowed] = scores[:, self._allowed]
-        return allowed
+        return only(scores, self._allowed) if due else scores
 
 
 class Ban(transformers.LogitsProcessor):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from raymill.data.examples import Arrays
 from raymill.engine.recipe import Batch, Sums
-from raymill.models.causal import fast_path, vocabulary
+from raymill.models.causal import fast_path, layers, vocabulary
 from raymill.models.causal.spec import context_of, is_multimodal, read_notes
 from raymill.objectives.load_balancing import top_k_loss
 from raymill.objectives.next_token import Logits, next_token
@@ -50,10 +50,10 @@ class CausalLM(nn.Module):
             language = {*self.decoder.parameters(), *lm.get_output_embeddings().parameters()}
             for weight in set(lm.parameters()) - language:
                 weight.requires_grad = False
-        fast_path.swap_layers(lm)
+        layers.swap_layers(lm)
         config._attn_implementation = fast_path.PACKED if self.packed else self._own_attention
         self._static_shapes, self.head_sizes = fast_path.has_static_shapes(lm), fast_path.head_sizes(self.decoder)
-        self._last_block = fast_path.LastBlockRows(self.blocks[-1] if self.packed else nn.Module())
+        self._last_block = layers.LastBlockRows(self.blocks[-1] if self.packed else nn.Module())
         self.recurrent = any(name.endswith(".linear_attn") for name, _ in lm.named_modules())
         self.regularized = True  # if not, training has no dropout and no load-balancing loss
         self.objective: Objective = next_token

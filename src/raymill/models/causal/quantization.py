@@ -9,6 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 from transformers.pytorch_utils import Conv1D
 
 from raymill.ops import bnb
+from raymill.ops.cpu import matmul_dtype
 
 _BLOCK = 64  # weights that share a scale
 
@@ -73,8 +74,7 @@ class NF4Linear(nn.Module):
         return _dequantized(self.packed, self.scales, self.shape, self.dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        kind = inputs.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
+        dtype = matmul_dtype(inputs)
         result = _matmul(inputs.flatten(0, -2).to(dtype), self.packed, self.scales, self.shape, True)
         result = result if self.bias is None else result + self.bias.to(dtype)
         return result if inputs.ndim == 2 else result.unflatten(0, inputs.shape[:-1])

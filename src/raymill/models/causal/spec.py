@@ -5,16 +5,17 @@ import difflib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from raymill import storage
 from raymill.errors import InputError
@@ -62,6 +63,21 @@ def readable(name: str) -> str:
     if not storage.is_folder(name):
         raise FileNotFoundError("no such folder")
     return str(storage.local_folder(name))
+
+
+def stored_weights(name: str, revision: str) -> dict[str, Callable[[], Any]]:
+    """For each weight of a model, what opens it without reading it. Only then is its file downloaded."""
+
+    @cache
+    def opened(file: str) -> Any:
+        return safe_open(located(file), "pt")
+
+    located = partial(transformers.utils.cached_file, readable(name), revision=revision)
+    try:
+        files = storage.read_json(located("model.safetensors.index.json"))["weight_map"]
+    except (OSError, TypeError):
+        files = dict.fromkeys(opened("model.safetensors").keys(), "model.safetensors")
+    return {key: partial(lambda key: opened(files[key]).get_slice(key), key) for key in files}
 
 
 def byte_level(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:

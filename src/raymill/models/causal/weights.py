@@ -3,13 +3,12 @@
 import copy
 import shutil
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from raymill import storage
@@ -48,13 +47,7 @@ def _pretrained(key: str, name: str, architecture: Any, dtype: torch.dtype, wher
 def _stored_dtype(name: str, where: dict[str, Any]) -> torch.dtype:
     """The type that loses nothing of the weights. Their config may name another than their files have."""
     with suppress(OSError, TypeError, ValueError, SafetensorError):
-        folder, cached = spec.readable(name), partial(transformers.utils.cached_file, **where)
-        try:
-            files = set(storage.read_json(cached(folder, "model.safetensors.index.json"))["weight_map"].values())
-        except (OSError, TypeError):
-            files = {"model.safetensors"}
-        opened = (safe_open(cached(folder, file), "pt") for file in files)
-        types = {file.get_slice(key).get_dtype() for file in opened for key in file.keys()}  # noqa: SIM118
+        types = {weight().get_dtype() for weight in spec.stored_weights(name, where["revision"]).values()}
         return {("BF16",): torch.bfloat16, ("F16",): torch.float16}.get(tuple(types), torch.float32)
     return torch.float32
 
