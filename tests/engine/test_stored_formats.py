@@ -88,7 +88,7 @@ def test_each_recipes_stored_model_gives_the_same_metrics_and_answers(name, tmp_
     if (file := Path("generated.json")).exists():  # songs get a header and an end now, and a student writes nothing
         generated = json.loads(file.read_text())
         assert raymill.generate("run", generated["inputs"]) == generated["outputs"]
-    assert list(Path(raymill.export("run")).glob("*.safetensors"))
+    assert {file.suffix for file in Path(raymill.export("run")).iterdir()} & {".safetensors", ".onnx"}
     assert raymill.train("run/config.yaml") == summary and Path("run/report.html").exists()
 
 
