@@ -63,6 +63,25 @@ def test_it_reads_what_torch_reads(value, protocol, device):
     assert comparable(tensors.load(content)) == comparable(wanted)
 
 
+def test_files_with_one_pickle_keep_their_own_values():
+    for first in (0, 5, 0):
+        value = tensors.load(saved({"codes": torch.arange(first, first + 3), "tags": ["a"]}))
+        assert comparable(value) == {"codes": ("int64", (3,), [first, first + 1, first + 2]), "tags": ["a"]}
+        value["tags"].append(value.pop("codes"))
+
+
+def test_shared_lists_stay_shared_and_deep_ones_are_refused():
+    value = [torch.ones(1)]
+    for _ in range(60):
+        value = [value, value]
+    first, second = tensors.load(saved(value))
+    assert first is second
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("archive/data.pkl", b"\x80\x04N" + b"\x85" * 5000 + b".")
+    with pytest.raises(InputError, match="damaged"):
+        tensors.load(content.getvalue())
+
+
 SAMPLE = saved({"codes": torch.arange(9).view(1, 1, 9), "id": [1, "a"]})
 
 

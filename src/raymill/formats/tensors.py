@@ -4,12 +4,14 @@ The unpickler is the one written in Python, whose opcodes can be restricted. An 
 the faster `pickle.Unpickler` from allocating gigabytes for a five-byte opcode.
 """
 
+import copy
 import io
 import math
 import pickle
 import struct
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from itertools import batched
 from typing import Any, ClassVar
 
@@ -19,6 +21,7 @@ from raymill.errors import InputError
 
 MAX_ELEMENTS = 64 << 20
 MAX_PICKLE_BYTES = 1 << 20
+_CACHED_PICKLES, _CACHED_PICKLE_BYTES = 4096, 512
 
 _DIRECTORY_ENTRY = struct.Struct("<10xH8xI4xHHH8xI")
 _END_OF_DIRECTORY = struct.Struct("<10xH4xI")
@@ -39,23 +42,39 @@ _STORAGES = {"Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1", "Byte": "u1
 _STORAGES |= {"Double": "f8", "Float": "f4", "Half": "f2", "BFloat16": "V2"}
 
 
-def _tensor(
-    stored: tuple[np.dtype, bytes], offset: int, shape: tuple[int, ...], strides: Any, *rest: Any
-) -> np.ndarray:
-    dtype, content = stored
+@dataclass(frozen=True, eq=False)
+class _Tensor:
+    """What a pickle says of a tensor. Its values lie in another member of the file, the storage named `key`."""
+
+    key: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    offset: int  # in bytes, as are the strides
+    strides: list[int]
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> np.ndarray:
+        """`load` copies the unpickled value, and in the copy each tensor is an array."""
+        content = memo["read_storage"](self.key)
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        if not content:
+            raise ValueError("a tensor has no data")
+        return np.ndarray(self.shape, self.dtype, content, self.offset, self.strides)
+
+
+def _tensor(storage: tuple[np.dtype, str], offset: int, shape: tuple[int, ...], strides: Any, *rest: Any) -> _Tensor:
+    dtype, key = storage
+    if not isinstance(dtype, np.dtype) or type(key) is not str:
+        raise ValueError("not a storage")
     if len(rest) > 2 and isinstance(rest[2], np.dtype):  # dtypes that are newer than the storage classes
         dtype, rest = rest[2], rest[1:]
     if len(rest) > 2 and rest[2]:
         raise InputError("holds a negated or conjugated view")
-    if len(shape) > 32 or not all(type(size) is int for size in (offset, *shape, *strides)):
+    if not len(shape) == len(strides) <= 32 or not all(type(size) is int for size in (offset, *shape, *strides)):
         raise ValueError("a tensor's shape is not a few numbers")
     if math.prod(shape) > MAX_ELEMENTS:
         raise InputError(f"holds a tensor of more than {MAX_ELEMENTS:,} elements")
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    if not content:
-        raise ValueError("a tensor has no data")
-    return np.ndarray(shape, dtype, content, offset * dtype.itemsize, [stride * dtype.itemsize for stride in strides])
+    return _Tensor(key, dtype, tuple(shape), offset * dtype.itemsize, [stride * dtype.itemsize for stride in strides])
 
 
 _GLOBALS: dict[str, Any] = {
@@ -88,6 +107,10 @@ class _Unpickler(pickle._Unpickler):
             raise InputError(f"the pickle holds {module:.60}.{name:.60}; only tensors and plain values are read")
         return found
 
+    def persistent_load(self, reference: Any) -> tuple[np.dtype, str]:
+        _, dtype, key, _device, _size = reference
+        return dtype, key
+
     def _call(self) -> None:
         if type(arguments := self.stack.pop()) is not tuple:  # a huge tensor would be unpacked
             raise ValueError("a call without arguments")
@@ -107,6 +130,16 @@ class _Unpickler(pickle._Unpickler):
         pickle.SETITEM[0]: lambda self: self._set_items([self.stack.pop(-2), self.stack.pop()]),
         pickle.SETITEMS[0]: lambda self: self._set_items(self.pop_mark()),
     }
+
+
+def _unpickle(code: bytes) -> Any:
+    if len(code) > MAX_PICKLE_BYTES:
+        raise InputError(f"holds more than {MAX_PICKLE_BYTES:,} bytes besides its tensors")
+    return _Unpickler(io.BytesIO(code)).load()
+
+
+# Unpickling is most of the time that a small file takes, and files whose tensors have one shape have one pickle.
+_unpickle_cached = lru_cache(_CACHED_PICKLES)(_unpickle)
 
 
 def _members(content: bytes) -> dict[bytes, tuple[int, int, int]]:
@@ -134,25 +167,19 @@ def load(content: bytes) -> Any:
         start = offset + _NAME_AND_EXTRA.size + sum(_NAME_AND_EXTRA.unpack_from(content, offset))
         return content[start : start + size]
 
-    def load_storage(reference: Any) -> tuple[np.dtype, bytes]:
-        _, dtype, key, _device, _size = reference
-        if not isinstance(dtype, np.dtype) or type(key) is not str:
-            raise ValueError("not a storage")
+    def read_storage(key: str) -> bytes:
         if key not in storages:
             storages[key] = member(b"data/" + key.encode())
             if sum(map(len, storages.values())) > len(content):
                 raise ValueError("storages overlap")
-        return dtype, storages[key]
+        return storages[key]
 
     try:
         members = _members(content)
         if b"byteorder" in members and member(b"byteorder") != b"little":
             raise InputError("was saved on a big-endian machine")
         code = member(b"data.pkl")
-        if len(code) > MAX_PICKLE_BYTES:
-            raise InputError(f"holds more than {MAX_PICKLE_BYTES:,} bytes besides its tensors")
-        unpickler = _Unpickler(io.BytesIO(code))
-        unpickler.persistent_load = load_storage  # type: ignore[method-assign, assignment]
-        return unpickler.load()
-    except (*_BAD_PICKLE, struct.error) as error:
+        value = _unpickle_cached(code) if len(code) <= _CACHED_PICKLE_BYTES else _unpickle(code)
+        return copy.deepcopy(value, {"read_storage": read_storage})  # type: ignore[dict-item]
+    except (*_BAD_PICKLE, struct.error, RecursionError) as error:
         raise InputError(f"damaged torch file ({type(error).__name__}: {error})") from error
