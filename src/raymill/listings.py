@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ class FileInfo:
 
 
 class Entry(NamedTuple):
-    kind: str  # file, folder or missing
+    kind: str  # file, folder, missing, or special (such as a broken link)
     size: int = 0
     modified_ns: int = 0
 
@@ -81,3 +82,7 @@ class Listings:
         if len(content) <= min(_KEPT_READ_BYTES, self._room):
             self._room -= len(content)
             self._reads.setdefault(location, {})[offset, len(content)] = content
+
+
+# Set by `storage.listing_once`. It is in a list, so that when one thread replaces it, all threads see that.
+current = ContextVar[list[Listings] | None]("listings", default=None)

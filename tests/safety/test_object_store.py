@@ -198,7 +198,7 @@ def test_a_store_that_asks_to_slow_down_is_asked_again(kind, bucket, reference, 
 @pytest.mark.parametrize("key", ["output", "data.path"])
 @pytest.mark.parametrize("cause", ["403", "no bucket"])
 def test_a_refusal_is_not_retried(cause, key, bucket, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(storage, "_RETRY_WAITS", (600,))
+    monkeypatch.setattr("raymill.stores._RETRY_WAITS", (600,))
     bucket.store.fault = Fault("any" if cause == "403" else None, "", math.inf, "403 AccessDenied")
     config = write_config(tmp_path / "c.yaml", regression.values(tmp_path, "run"))
     code, _, said = run_command(capsys, "train", config, f"{key}={bucket.uri}{'x' * (cause != '403')}/place")

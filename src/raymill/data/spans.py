@@ -12,27 +12,12 @@ import numpy as np
 from raymill import storage
 from raymill.data import read_cache
 from raymill.errors import InputError
+from raymill.stores import REQUEST_BYTES, extents_of
 
-# One request to an object store costs about as much as this many unwanted bytes.
-_REQUEST_BYTES = 256 << 10
-EXTENT_BYTES = 8 << 20
 _EXTENTS_AT_ONCE = 64
 
 nodes = ContextVar("nodes", default=1)
 """How many machines share out the examples that are being read."""
-
-
-def _extents(file: np.ndarray, offset: np.ndarray, size: np.ndarray, gap: float) -> tuple[np.ndarray, np.ndarray]:
-    """Joins ranges that are at most `gap` apart. Gives each extent's file, offset and size, and each range's extent."""
-    order = np.lexsort((offset, file))
-    file, start = file[order], offset[order].astype(np.int64)
-    stop = start + size[order]
-    begins = np.append(True, (file[1:] != file[:-1]) | (start[1:] > stop[:-1] + gap))
-    piece = (start - start[begins][np.cumsum(begins) - 1]) // EXTENT_BYTES
-    begins[1:] |= piece[1:] != piece[:-1]
-    owner, firsts = np.empty(len(order), np.int32), np.flatnonzero(begins)
-    owner[order] = np.cumsum(begins) - 1
-    return np.stack([file[firsts], start[firsts], np.maximum.reduceat(stop, firsts) - start[firsts]], 1), owner
 
 
 def _grouped(values: np.ndarray) -> Iterator[np.ndarray]:
@@ -50,7 +35,7 @@ class Spans:
     size: np.ndarray
     crc: np.ndarray | None = None  # zlib's, of each range; with it, a file that changes during a run is noticed
     version: str = ""  # `Index.key`; with it, remote ranges are fetched in extents, which the node keeps
-    extents: tuple[np.ndarray, np.ndarray] | None = None  # as `_extents` gives them, if not those of these ranges
+    extents: tuple[np.ndarray, np.ndarray] | None = None  # as `extents_of` gives them, if not those of these ranges
 
     def _is_remote(self, files: np.ndarray) -> bool:
         return any(storage.is_remote(self.locations[file]) for file in np.unique(files).tolist())
@@ -60,13 +45,13 @@ class Spans:
         """The extents, if the node's cache can hold them all: else it would drop each before its last use."""
         if not (self.version and self._is_remote(self.file)):
             return None
-        gap = min(_REQUEST_BYTES, 32 * self.size.mean())
-        found = self.extents or _extents(self.file, self.offset, self.size, gap)
+        gap = min(REQUEST_BYTES, 32 * self.size.mean())
+        found = self.extents or extents_of(self.file, self.offset, self.size, gap)
         return found if found[0][:, 2].sum() <= read_cache.limit() // 2 else None
 
     def _by_extents(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         # Most of an extent is for other nodes, so beyond some size it is cheaper to ask for each example.
-        return self._kept if len(ids) and (nodes.get() - 1) * self.size[ids].mean() < _REQUEST_BYTES else None
+        return self._kept if len(ids) and (nodes.get() - 1) * self.size[ids].mean() < REQUEST_BYTES else None
 
     def _ranges(self, extents: np.ndarray) -> list[read_cache.Range]:
         return [(self.locations[file], offset, size) for file, offset, size in extents.tolist()]
@@ -109,7 +94,7 @@ class Spans:
                 for slots, copy, extent in zip(some, read_cache.fetch(self.version, wanted), wanted, strict=True):
                     yield slots, read_cache.read(copy, extent, ranges(slots))
         elif self._is_remote(file):
-            extents, owner = _extents(file, offset, size, size.mean() / 8)
+            extents, owner = extents_of(file, offset, size, size.mean() / 8)
             fetched = storage.in_threads(lambda extent: storage.read_exactly(*extent), self._ranges(extents))
             for slots, start, content in zip(_grouped(owner), extents[:, 1], fetched, strict=True):
                 yield slots, [content[at : at + count] for at, count in ranges(slots, start)]
