@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import fs
 
-from raymill import InputError, storage, stores
+from raymill import InputError, folders, storage, stores
 
 
 def flaky_store(folder, failures):
@@ -46,3 +46,13 @@ def test_remote_ranges_may_overlap_come_in_any_order_and_pass_the_end(tmp_path_f
     small = {"_remote_root": lambda _: (fs.LocalFileSystem(), str(folder)), "REQUEST_BYTES": 16, "_EXTENT_BYTES": 64}
     with mock.patch.multiple(stores, **small):
         assert storage.read_ranges("s3://bucket/ranges", ranges) == [content[at : at + size] for at, size in ranges]
+
+
+def test_a_manifest_cannot_make_a_copy_write_outside_its_target(tmp_path):
+    source, outside = tmp_path / "runs/a/model", tmp_path / "outside"
+    for name in ("weights", "../note", str(outside)):
+        storage.write_bytes(f"{source}/{name}", b"x")
+    storage.write_json(f"{source}/{folders.MANIFEST}", {"files": ["weights", "../note", str(outside)]})
+    folders.copy(str(source), str(tmp_path / "copy"))
+    assert {path.name for path in tmp_path.iterdir()} == {"runs", "copy"}
+    assert {path.name for path in (tmp_path / "copy").iterdir()} == {"weights", folders.MANIFEST}

@@ -21,6 +21,11 @@ def _manifest(folder: str) -> dict[str, Any]:
     return dict(storage.read_json(location)) if storage.exists(location) else {}
 
 
+def _recorded(folder: str) -> set[str]:
+    """The files that the manifest lists. A folder may come from anywhere, so no name may lead out of it."""
+    return {name for name in _manifest(folder).get("files", ()) if not {"", ".."} & set(name.split("/"))}
+
+
 def _names(folder: str) -> set[str]:
     return {file.location[len(folder) + 1 :] for file in storage.list_files(folder)} - {MANIFEST}
 
@@ -43,7 +48,7 @@ def is_whole(folder: str) -> bool:
 
 @contextmanager
 def full_disk_as_os_error(location: str) -> Iterator[None]:
-    """safetensors and tokenizers report it in exceptions of their own."""
+    """safetensors and tokenizers report a full disk in exceptions of their own."""
     try:
         yield
     except Exception as error:
@@ -54,7 +59,7 @@ def full_disk_as_os_error(location: str) -> Iterator[None]:
 
 @contextmanager
 def _staging(location: str) -> Iterator[Path]:
-    """On the target's disk, so that files are moved and not copied."""
+    """An empty folder on the target's disk, so that its files can be moved there and need no copying."""
     if storage.is_remote(location):
         staging = Path(tempfile.mkdtemp(prefix="raymill-"))
     else:
@@ -78,7 +83,7 @@ def writing(location: str, ours: bool = True) -> Iterator[Path]:
     """
     with _staging(location) as staging:
         yield staging
-        names, before = _names(str(staging)), set(_manifest(location).get("files", ()))
+        names, before = _names(str(staging)), _recorded(location)
         if not ours and (foreign := [name for name in names - before if storage.exists(storage.join(location, name))]):
             raise InputError(
                 f"{storage.join(location, min(foreign))} is in the way, and raymill has no record of writing it; "
@@ -92,15 +97,14 @@ def writing(location: str, ours: bool = True) -> Iterator[Path]:
             shutil.copymode(usual, staging / name)  # safetensors' files are readable by their owner alone
             storage.move_file(staging / name, storage.join(location, name))
         for name in before - names:
-            if ".." not in name.split("/"):
-                storage.delete(storage.join(location, name))
+            storage.delete(storage.join(location, name))
         storage.write_json(manifest, {"finished": True, "files": sorted(names)})
 
 
 def copy(source: str, target: str, ours: bool = True) -> None:
-    """What raymill wrote at `source`. On one disk the files are linked, which takes no room."""
+    """Copies what raymill wrote at `source`. On one disk the files are linked, which takes no room."""
     with writing(target, ours) as staging:
-        for name in _manifest(source).get("files") or _names(source):
+        for name in _recorded(source) or _names(source):
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.link(storage.join(source, name), staging / name)
