@@ -33,6 +33,10 @@ class Window:
         return [self.ids[first:end] for first, end in pairwise(self.starts[start : stop + 1].tolist())]
 
 
+def _random(seed: int, *purpose: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=purpose))
+
+
 def runs_of(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """The numbers from each start up to its stop."""
     ends = np.cumsum(stops - starts)
@@ -63,7 +67,7 @@ class Steps(ABC):
 
     def salt(self, step: int) -> int:
         """Differs by seed and epoch, and is never 0."""
-        return int(self._random(3, step // self.steps_per_epoch).integers(1, 2**62))
+        return int(_random(self.seed, 3, step // self.steps_per_epoch).integers(1, 2**62))
 
     def rows(self, step: int) -> list[np.ndarray]:
         """The example numbers in each row of a step. Steps count from 0 and run on through the epochs."""
@@ -78,12 +82,9 @@ class Steps(ABC):
     @abstractmethod
     def tokens_per_epoch(self) -> int: ...
 
-    def _random(self, *purpose: int) -> np.random.Generator:
-        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=purpose))
-
 
 class SourcePlan(Steps):
-    """Of one source, by its windows."""
+    """The steps of one source, which is shuffled and packed a window at a time."""
 
     window_rows: np.ndarray
     window_tokens: np.ndarray
@@ -96,7 +97,7 @@ class SourcePlan(Steps):
         return lru_cache(2)(self._build)
 
     def _order(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        numbers = self._random(1, epoch).permutation(len(self.window_rows))
+        numbers = _random(self.seed, 1, epoch).permutation(len(self.window_rows))
         return numbers, np.cumsum(self.window_rows[numbers]) - self.window_rows[numbers]
 
     @cached_property
@@ -116,8 +117,46 @@ class SourcePlan(Steps):
         return rows
 
 
+class _Packer:
+    """Shuffles and packs lengths in memory. They are cut into blocks, and the shuffled blocks make up windows."""
+
+    def __init__(self, lengths: np.ndarray, seed: int, pack_length: int | None, groups: np.ndarray | None) -> None:
+        self.seed, self.pack_length = seed, pack_length
+        # From here on, a run of examples that stay together counts as one.
+        self._runs = _runs(lengths, groups, pack_length) if pack_length and groups is not None else None
+        self._sizes = lengths if self._runs is None else np.add.reduceat(lengths, self._runs[:-1])
+        blocks = _random(seed, 0).permutation(-(-len(self._sizes) // BLOCK))
+        self._blocks = np.array_split(blocks, -(-len(blocks) // WINDOW_BLOCKS))
+
+    def _members(self, window: int) -> np.ndarray:
+        ids = (self._blocks[window][:, None] * BLOCK + np.arange(BLOCK)).ravel()
+        return ids[ids < len(self._sizes)]
+
+    def measures(self) -> np.ndarray:
+        """For each window: its rows, its tokens, and those of them that lie within the packs' room."""
+        return np.array([self._measure(self._sizes[self._members(window)]) for window in range(len(self._blocks))])
+
+    def _measure(self, sizes: np.ndarray) -> tuple[int, int, int]:
+        if not self.pack_length:
+            return len(sizes), sizes.sum(), 0
+        return pack(sizes, self.pack_length).max() + 1, sizes.sum(), np.minimum(sizes, self.pack_length).sum()
+
+    def window(self, epoch: int, number: int) -> Window:
+        random = _random(self.seed, 2, epoch, number)
+        ids = random.permutation(self._members(number))
+        sizes = self._sizes[ids]
+        packs = pack(sizes, self.pack_length) if self.pack_length else np.arange(len(ids))
+        row_of = random.permutation(packs.max() + 1)[packs]
+        starts, tokens = np.append(0, np.cumsum(np.bincount(row_of))), np.bincount(row_of, sizes)
+        ids = ids[np.argsort(row_of, kind="stable")]
+        if self._runs is None:
+            return Window(ids, starts, tokens)
+        firsts = np.append(0, np.cumsum(self._runs[ids + 1] - self._runs[ids]))
+        return Window(runs_of(self._runs[ids], self._runs[ids + 1]), firsts[starts], tokens)
+
+
 class Plan(SourcePlan):
-    """Of lengths in memory. They are cut into blocks, and the shuffled blocks are grouped into windows."""
+    """The steps of examples whose lengths are in memory."""
 
     def __init__(
         self,
@@ -128,40 +167,14 @@ class Plan(SourcePlan):
         max_steps_per_epoch: int | None = None,
         groups: np.ndarray | None = None,
     ) -> None:
-        self.lengths, self.seed, self.pack_length = lengths, seed, pack_length
-        # From here on, a run of examples that stay together counts as one.
-        self._runs = _runs(lengths, groups, pack_length) if pack_length and groups is not None else None
-        self._sizes = lengths if self._runs is None else np.add.reduceat(lengths, self._runs[:-1])
-        blocks = self._random(0).permutation(-(-len(self._sizes) // BLOCK))
-        self._blocks = np.array_split(blocks, -(-len(blocks) // WINDOW_BLOCKS))
-        self.window_rows, self.window_tokens, packed = np.array(list(map(self._measure, range(len(self._blocks))))).T
+        self.lengths, self.pack_length = lengths, pack_length
+        self._packer = _Packer(lengths, seed, pack_length, groups)
+        self.window_rows, self.window_tokens, packed = self._packer.measures().T
         super().__init__(int(self.window_rows.sum()), batch_size, seed, max_steps_per_epoch)
-        self.packed = int(packed.sum())
-        self.fill = self.packed / (self.rows_per_epoch * pack_length) if pack_length else None
-
-    def _members(self, window: int) -> np.ndarray:
-        ids = (self._blocks[window][:, None] * BLOCK + np.arange(BLOCK)).ravel()
-        return ids[ids < len(self._sizes)]
-
-    def _measure(self, window: int) -> tuple[int, int, int]:
-        """Its rows, its tokens, and those of them that lie within the packs' room."""
-        sizes = self._sizes[self._members(window)]
-        if not self.pack_length:
-            return len(sizes), sizes.sum(), 0
-        return pack(sizes, self.pack_length).max() + 1, sizes.sum(), np.minimum(sizes, self.pack_length).sum()
+        self.fill = float(packed.sum() / (self.rows_per_epoch * pack_length)) if pack_length else None
 
     def _build(self, epoch: int, number: int) -> Window:
-        random = self._random(2, epoch, number)
-        ids = random.permutation(self._members(number))
-        sizes = self._sizes[ids]
-        row_of = random.permutation(self.window_rows[number])
-        row_of = row_of[pack(sizes, self.pack_length)] if self.pack_length else row_of
-        starts, tokens = np.append(0, np.cumsum(np.bincount(row_of))), np.bincount(row_of, sizes)
-        ids = ids[np.argsort(row_of, kind="stable")]
-        if self._runs is None:
-            return Window(ids, starts, tokens)
-        firsts = np.append(0, np.cumsum(self._runs[ids + 1] - self._runs[ids]))
-        return Window(runs_of(self._runs[ids], self._runs[ids + 1]), firsts[starts], tokens)
+        return self._packer.window(epoch, number)
 
 
 def plan_of(examples: Examples, batch_size: int, seed: int, max_steps_per_epoch: int | None = None) -> Plan:
@@ -170,12 +183,12 @@ def plan_of(examples: Examples, batch_size: int, seed: int, max_steps_per_epoch:
 
 def measure(window: Examples) -> tuple[int, int]:
     """What `WindowPlan` must know of each window beforehand. It does not depend on the seed."""
-    plan = plan_of(window, 1, 0)
-    return plan.rows_per_epoch, plan.packed
+    rows, _, packed = _Packer(window.lengths, 0, window.pack_length, window.groups).measures().sum(0).tolist()
+    return rows, packed
 
 
 class WindowPlan(SourcePlan):
-    """Of examples whose index is on disk."""
+    """The steps of examples whose index is on disk, in parts that are each no larger than a window."""
 
     def __init__(
         self, examples: Joined, measures: np.ndarray, batch_size: int, seed: int, max_steps_per_epoch: int | None
@@ -187,8 +200,9 @@ class WindowPlan(SourcePlan):
         self.fill = float(packed.sum() / (self.rows_per_epoch * room)) if room else None
 
     def _build(self, epoch: int, number: int) -> Window:
-        seed = int(self._random(2, epoch, number).integers(2**62))
-        window = plan_of(self._examples.parts[number], 1, seed).window(0, 0)
+        seed = int(_random(self.seed, 2, epoch, number).integers(2**62))
+        part = self._examples.parts[number]
+        window = _Packer(part.lengths, seed, part.pack_length, part.groups).window(0, 0)
         return Window(window.ids + self._examples.firsts[number], window.starts, window.tokens)
 
 
