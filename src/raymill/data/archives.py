@@ -68,7 +68,7 @@ def unpacked(indexer: Indexer, archives: Sequence[DataFile], wanted: tuple[str, 
         is_zip = archive.name.lower().endswith(".zip")
         for copy in list_files(folder):
             name = f"{archive.name[:-4]}/{copy.name}" if is_zip else inner_name(archive.name)
-            found.append(DataFile(copy.location, copy.size, copy.modified_ns, name))
+            found.append(DataFile.of(copy, name))
             indexer.originals[folder if is_zip else copy.location] = archive.location
     indexer.listed += found
     return found

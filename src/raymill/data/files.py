@@ -28,6 +28,10 @@ _RUN_ENTRY = re.compile(
 class DataFile(storage.FileInfo):
     name: str  # relative to what the user named, so that moved data is the same data
 
+    @classmethod
+    def of(cls, file: storage.FileInfo, name: str) -> "DataFile":
+        return cls(file.location, file.size, file.modified_ns, name)
+
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     if not pattern:
@@ -67,9 +71,8 @@ def downloaded(location: str) -> str:
 def list_files(location: str, whole_runs_hidden: bool = False) -> list[DataFile]:
     """The file, those under the folder, or those that the glob matches, by name. None is hidden, or a run's."""
     location = downloaded(location)
-    if storage.exists(location) and not storage.is_folder(location):
-        info = storage.stat(location)
-        return [DataFile(location, info.size, info.modified_ns, storage.name(location))]
+    if storage.is_file(location):
+        return [DataFile.of(storage.stat(location), storage.name(location))]
     # A path that exists is never a pattern, so brackets in folder names are safe.
     root, pattern = location, list[str]()
     while not storage.is_folder(root):
@@ -78,9 +81,7 @@ def list_files(location: str, whole_runs_hidden: bool = False) -> list[DataFile]
         pattern.insert(0, storage.name(root))
         root = storage.parent(root)
     start = len(root.rstrip("/")) + 1
-    files = [
-        DataFile(file.location, file.size, file.modified_ns, file.location[start:]) for file in storage.list_files(root)
-    ]
+    files = [DataFile.of(file, file.location[start:]) for file in storage.list_files(root)]
     runs = {file.name.removesuffix(RUN_MARK) for file in files if storage.name(file.name) == RUN_MARK}
     # A Tuner's folder, or a command's that failed before its run began, has no summary, but a cache and shards.
     begun = {file.name.removesuffix("summary.json") for file in files if storage.name(file.name) == "summary.json"}

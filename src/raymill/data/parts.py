@@ -56,7 +56,7 @@ def target_in(folder: str) -> str:
 
 
 def files_in(folder: str) -> list[DataFile]:
-    files = (DataFile(**vars(file), name=file.location[len(folder) + 1 :]) for file in storage.list_files(folder))
+    files = (DataFile.of(file, file.location[len(folder) + 1 :]) for file in storage.list_files(folder))
     return [file for file in files if file.name != HEADER and not is_litter(file.name)]
 
 

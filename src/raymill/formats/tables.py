@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -67,8 +67,20 @@ class Slice:
         first = next((record for _, record in self.records(columns) if isinstance(record, dict)), {})
         return self.records([*first, *columns])
 
+    def parsed[T](
+        self, records: Iterable[tuple[int, Record]], parse: Callable[[dict[str, Any]], T], problems: list[str]
+    ) -> Iterator[tuple[int, T]]:
+        """What `parse` makes of this slice's records. Those that are unreadable or refused go to `problems`."""
+        for number, record in records:
+            try:
+                if isinstance(record, InputError):
+                    raise record
+                yield number, parse(record)
+            except InputError as error:
+                problems.append(f"{self.where(number)}: {error}")
+
     def where(self, number: int) -> str:
-        return f"{self.location}: record {number + 1}"
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -122,10 +134,10 @@ def _parse_line(line: bytes) -> Record:
     try:
         return _as_record(json.loads(line.decode()))
     except UnicodeDecodeError as error:
-        return InputError(f"not UTF-8 (byte {line[error.start]:#04x}); save the file as UTF-8")
+        return walkers.not_utf8(line[error.start])
     except json.JSONDecodeError as error:
         if b"\0" in line:
-            return InputError("not UTF-8 (it has zero bytes, as UTF-16 does); save the file as UTF-8")
+            return walkers.not_utf8(0)
         return InputError(f"not one JSON object on one line: {error.msg} at column {error.colno}")
     except (RecursionError, ValueError) as error:
         return InputError(f"not readable JSON: {error}")

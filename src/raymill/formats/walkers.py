@@ -21,18 +21,22 @@ from raymill.errors import InputError
 MAX_RECORD_BYTES = 64 << 20
 NOTHING = object()  # what a header or an empty row holds
 _CHUNK_BYTES = 1 << 20
-_NOT_UTF8 = "not UTF-8{}; save the file as UTF-8"
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
 _GAP = re.compile(r"[ \t\r\n,]*")
 _QUOTED_AGAIN = re.compile(r'"[^"]*(?:""[^"]*)+"')
 _HEADER_WITHIN = 20  # rows
 
 
+def not_utf8(byte: int) -> InputError:
+    cause = f"byte {byte:#04x}" if byte else "it has zero bytes, as UTF-16 does"
+    return InputError(f"not UTF-8 ({cause}); save the file as UTF-8")
+
+
 def _head(file: pa.NativeFile) -> tuple[bytes, int]:
     """The first bytes after any BOM, and where they begin."""
     head = file.read(_CHUNK_BYTES)
     if b"\0" in head[:4]:
-        raise InputError(_NOT_UTF8.format(" (it has zero bytes, as UTF-16 does)"))
+        raise not_utf8(0)
     return head.removeprefix(codecs.BOM_UTF8), len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
 
 
@@ -64,7 +68,7 @@ def json_values(file: pa.NativeFile, start: int) -> Iterator[tuple[int, int, Any
             try:
                 value = json.loads(source.encode("latin-1").decode())
             except UnicodeDecodeError as error:
-                value = InputError(_NOT_UTF8.format(f" (byte {error.object[error.start]:#04x})"))
+                value = not_utf8(error.object[error.start])
         yield offset + (at := end), 1, value
 
 
@@ -114,7 +118,7 @@ def csv_rows(file: pa.NativeFile, start: int, columns: Sequence[str]) -> Iterato
             if not start or not (content := "".join(row)).strip():
                 value = NOTHING
             elif bad := _BAD_BYTE.search(content):
-                value = InputError(_NOT_UTF8.format(f" (byte {ord(bad[0]) & 0xFF:#04x})"))
+                value = not_utf8(ord(bad[0]) & 0xFF)
             elif any(row[len(names) :]):
                 value = InputError(f"has {len(row)} cells, and the header has {len(names)}; put text in quotes")
             yield end, skipped + 1, value

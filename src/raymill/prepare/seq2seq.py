@@ -17,7 +17,6 @@ from raymill.data.fingerprints import digest, fingerprint
 from raymill.data.index import map_in_processes
 from raymill.errors import InputError, blame, needs_extra, notify
 from raymill.formats import tfexample, tfrecord
-from raymill.formats.tfrecord import locate_records
 from raymill.prepare.framework import Preparation, refuse_problems
 from raymill.prepare.maestro import SplitFile, stem
 from raymill.sources.frames import audio, events, inventory, midi, notes
@@ -106,7 +105,7 @@ def _write(recording: Recording, layout: FrameLayout, shard: str) -> Outcome:
     origin: dict[str, tfexample.Value] = {SOURCE: source, _DRUM_NOTES: np.array([drums])}
     with storage.open_output(shard) as file:
         tfrecord.write_records(file, examples(recording.name, samples, played, layout, **origin))
-    return Outcome(len(locate_records(shard)[1]), drum_notes=drums)
+    return Outcome(len(tfrecord.locate_records(shard)[1]), drum_notes=drums)
 
 
 def _find(option: str, location: str, suffixes: tuple[str, ...]) -> list[DataFile]:
@@ -119,7 +118,7 @@ def _beside(sounds: Sequence[DataFile]) -> list[DataFile]:
     start = len(sounds[0].location) - len(sounds[0].name)
     wanted = {stem(sound.location) for sound in sounds}
     near = [
-        DataFile(file.location, file.size, file.modified_ns, file.location[start:])
+        DataFile.of(file, file.location[start:])
         for folder in sorted({storage.parent(sound.location) for sound in sounds})
         for file in storage.list_files(folder, recursive=False)
         if stem(file.location) in wanted

@@ -134,7 +134,7 @@ def _stream_files(location: str, files: list[DataFile], records: list[DataFile],
     """With `any_ending`, a file that is named, or matched by its ending as in `src/**/*.py`, is text."""
     location = downloaded(location)
     by_ending = not storage.exists(location) and storage.name(location).rpartition("*")[2].startswith(".")
-    named = by_ending or (len(files) == 1 and storage.exists(location) and not storage.is_folder(location))
+    named = by_ending or (len(files) == 1 and storage.is_file(location))
     chosen = {*records, *(files if any_ending and named else with_suffix(files, text_files.SUFFIXES))}
     chosen -= set(_named(files, "readme.md") if records else ())  # a data set from the hub has one
     return [file for file in files if file in chosen]

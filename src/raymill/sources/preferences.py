@@ -130,21 +130,19 @@ def _example(side: Pair | Chat, settings: TextSettings) -> np.ndarray:
     return example
 
 
+def _pair(settings: TextSettings, record: dict[str, Any]) -> tuple[list[np.ndarray], bool]:
+    """The tokens with the chosen and with the rejected answer, and whether they are chats."""
+    sides, examples = answers(record, settings.columns), []
+    for name, side in zip(_SIDES, sides, strict=True):
+        with blame(f"`{name}`"):
+            examples.append(_example(side, settings))
+    return examples, isinstance(sides[0], Chat)
+
+
 def _tokenize(settings: TextSettings, piece: tables.Slice, target: str) -> Part:
     with storage.open_output(target) as file:
-        writer = TokenWriter(file)
-        for number, record in piece.whole_records([*settings.columns.names, *COLUMNS]):
-            try:
-                if isinstance(record, InputError):
-                    raise record
-                sides, examples = answers(record, settings.columns), []
-                for name, side in zip(_SIDES, sides, strict=True):
-                    with blame(f"`{name}`"):
-                        examples.append(_example(side, settings))
-            except InputError as error:
-                writer.problems.append(f"{piece.where(number)}: {error}")
-                continue
-            chat = isinstance(sides[0], Chat)
+        writer, records = TokenWriter(file), piece.whole_records([*settings.columns.names, *COLUMNS])
+        for number, (examples, chat) in piece.parsed(records, partial(_pair, settings), writer.problems):
             writer.shapes[f"preferences, as {'chats' if chat else 'plain text'}"] = chat
             if np.array_equal(examples[0], examples[1]):
                 writer.empty += 1

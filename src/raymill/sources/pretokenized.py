@@ -55,9 +55,7 @@ def _integers(cell: Any, name: str) -> np.ndarray:
     raise InputError(f"`{name}` should be a list of whole numbers")
 
 
-def _example(row: tables.Record, vocabulary: int) -> np.ndarray:
-    if isinstance(row, InputError):
-        raise row
+def _example(row: dict[str, Any], vocabulary: int) -> np.ndarray:
     columns = {name: _integers(row.get(name), name) for name in _COLUMNS if name in row or name == "input_ids"}
     ids = columns["input_ids"]
     labels, real = columns.get("labels", ids), columns.get("attention_mask", np.ones_like(ids)) != 0
@@ -108,21 +106,19 @@ def _rows(piece: tables.Slice, settings: IdSettings, writer: TokenWriter) -> Ite
             yield from piece.records_in(first, chunk, _COLUMNS)
 
 
+def _blocks(settings: IdSettings, row: dict[str, Any]) -> list[np.ndarray]:
+    tokens, stride = _example(row, settings.vocabulary), settings.max_length - 1
+    if settings.version > 1 and (tokens[1:] < 0).any():  # an answer is not cut off from its prompt
+        if settings.context and len(tokens) > settings.context:
+            raise InputError(too_long(len(tokens), settings.context))
+        return [tokens]
+    return [tokens[at : at + stride + 1] for at in range(0, len(tokens) - 1, stride)]
+
+
 def _copy(settings: IdSettings, piece: tables.Slice, target: str) -> Part:
-    stride = settings.max_length - 1
     with storage.open_output(target) as file:
         writer = TokenWriter(file)
-        for number, row in _rows(piece, settings, writer):
-            try:
-                tokens = _example(row, settings.vocabulary)
-                # An answer is not cut off from its prompt.
-                whole = settings.version > 1 and (tokens[1:] < 0).any()
-                if whole and settings.context and len(tokens) > settings.context:
-                    raise InputError(too_long(len(tokens), settings.context))
-            except InputError as error:
-                writer.problems.append(f"{piece.where(number)}: {error}")
-                continue
-            blocks = [tokens] if whole else [tokens[at : at + stride + 1] for at in range(0, len(tokens) - 1, stride)]
+        for number, blocks in piece.parsed(_rows(piece, settings, writer), partial(_blocks, settings), writer.problems):
             if not (labelled := [block for block in blocks if (block[1:] >= 0).any()]):
                 writer.empty += 1
             for block in labelled:

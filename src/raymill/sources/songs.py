@@ -5,6 +5,7 @@ import difflib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ijson
@@ -82,13 +83,9 @@ class SongList:
         return [self.piece.location]
 
     def songs(self, problems: list[str]) -> Iterator[tuple[str, list[str]]]:
-        for number, record in self.piece.records([self.column]):
-            try:
-                if isinstance(record, InputError):
-                    raise record
-                yield self.piece.where(number), tables.text_field(record, self.column).split()
-            except InputError as error:
-                problems.append(f"{self.piece.where(number)}: {error}")
+        records, text_of = self.piece.records([self.column]), partial(tables.text_field, column=self.column)
+        for number, text in self.piece.parsed(records, text_of, problems):
+            yield self.piece.where(number), text.split()
 
 
 type Songs = SongFiles | SongList
@@ -132,8 +129,7 @@ def _hidden_song(root: str, name: str) -> DataFile | None:
     location, parts = storage.join(root, name), name.split("/")
     if ".." in parts or "\0" in name or not name.lower().endswith(".txt") or not storage.exists(location):
         return None
-    found = storage.stat(location)
-    return DataFile(location, found.size, found.modified_ns, name)
+    return DataFile.of(storage.stat(location), name)
 
 
 def catalogue(

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +18,9 @@ from raymill.data.parts import Piece
 from raymill.data.spans import Spans
 from raymill.errors import InputError, blame
 from raymill.formats import tables, zips
-from raymill.sources.encoding import load_encoder
+from raymill.sources.encoding import load_encoder, too_long
 from raymill.sources.speech import PromptFormat, Utterances, read_codes
-from raymill.sources.text import refuse_beyond, too_long
+from raymill.sources.text import refuse_beyond
 
 _SHARD = re.compile(r"(.+?)-(train|dev|validation|test)(?![a-z])")
 _COLUMNS = ("archive", "offset", "span", "stored_size", "size", "crc", "start", "labels", "length")
@@ -106,16 +107,15 @@ class _Listed:
 
 def _listed(group: Group, entries: _Entries, settings: SpeechSettings, problems: list[str]) -> Iterator[_Listed]:
     columns = settings.path_column, settings.transcript_column
+
+    def parse(record: dict[str, Any]) -> tuple[_Found, str, str]:
+        path, transcript = (tables.text_field(record, column) for column in columns)
+        refuse_beyond(settings.context, transcript, settings.assets)
+        return entries.find(path), path.replace("\\", "/"), transcript
+
     for piece in (piece for table in group.tables for piece in tables.slices(table.location, table.size)):
-        for number, record in piece.records(columns):
-            try:
-                if isinstance(record, InputError):
-                    raise record
-                path, transcript = (tables.text_field(record, column) for column in columns)
-                refuse_beyond(settings.context, transcript, settings.assets)
-                yield _Listed(piece, number, entries.find(path), path.replace("\\", "/"), transcript)
-            except InputError as error:
-                problems.append(f"{piece.where(number)}: {error}")
+        for number, fields in piece.parsed(piece.records(columns), parse, problems):
+            yield _Listed(piece, number, *fields)
 
 
 def _without_rivals(items: list[_Listed], entries: _Entries, problems: list[str]) -> Iterator[_Listed]:
@@ -180,9 +180,14 @@ def _scan(group: Group, counted: Sequence[Index], settings: SpeechSettings, targ
     return Part(columns, problems, [list(Counter(each.tolist()).items()) for each in sizes])
 
 
+def _archive_numbers(archives: list[list[str]], index: Index) -> np.ndarray:
+    """Each utterance's archive, numbered on through those of all parts."""
+    return np.cumsum([0, *map(len, archives)])[index["part"]] + index["archive"]
+
+
 def _utterances(archives: list[list[str]], prompt_format: PromptFormat, pack_length: int, index: Index) -> Utterances:
     """`archives` are those of each part."""
-    archive = np.cumsum([0, *map(len, archives)])[index["part"]] + index["archive"]
+    archive = _archive_numbers(archives, index)
     return Utterances(
         Spans(list(chain.from_iterable(archives)), archive, index["offset"], index["span"], version=index.key),
         np.stack([index["stored_size"], index["size"], index["crc"]], 1),
@@ -199,7 +204,7 @@ def sizes(index: Index) -> Iterator[Counter[int]]:
 
 
 def _recordings(archives: list[list[str]], index: Index) -> np.ndarray:
-    return (np.cumsum([0, *map(len, archives)])[index["part"]] + index["archive"]) << 44 | index["offset"]
+    return _archive_numbers(archives, index) << 44 | index["offset"]
 
 
 def index_speech(indexer: Indexer, chosen: Sequence[Group], settings: SpeechSettings, pack_length: int) -> Indexed:

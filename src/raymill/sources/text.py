@@ -111,19 +111,18 @@ def _batches(
     piece: tables.Slice, settings: TextSettings, problems: list[str], shapes: dict[str, bool]
 ) -> Iterator[dict[int, Item]]:
     """Parsed records by their numbers. It notes their shapes, and whether each is a chat."""
-    columns, batch, size = settings.columns, dict[int, Item](), 0
-    for number, record in piece.records(columns.names, raw=settings.version < 3):
-        try:
-            if isinstance(record, InputError):
-                raise record
-            for text in _texts(item := _item(record, settings)):
-                refuse_beyond(settings.context, text, settings.assets)
-                size += len(text)
-            batch[number], size = item, size + len(item) + 64
-            if settings.version > 2:
-                shapes[columns.describe(record)] = isinstance(item, list)
-        except InputError as error:
-            problems.append(f"{piece.where(number)}: {error}")
+
+    def parse(record: dict[str, Any]) -> tuple[Item, int]:
+        texts = _texts(item := _item(record, settings))
+        for text in texts:
+            refuse_beyond(settings.context, text, settings.assets)
+        if settings.version > 2:
+            shapes[settings.columns.describe(record)] = isinstance(item, list)
+        return item, sum(map(len, texts)) + len(item) + 64
+
+    records, batch, size = piece.records(settings.columns.names, raw=settings.version < 3), dict[int, Item](), 0
+    for number, (item, characters) in piece.parsed(records, parse, problems):
+        batch[number], size = item, size + characters
         if size > _BATCH_CHARACTERS:
             yield batch
             batch, size = {}, 0

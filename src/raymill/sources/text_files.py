@@ -4,11 +4,11 @@ import codecs
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from raymill import storage
 from raymill.data.files import DataFile
-from raymill.errors import InputError
 from raymill.formats import tables
 
 SUFFIXES = (".txt", ".text", ".md")
@@ -102,15 +102,11 @@ class Records:
         return self.piece.location
 
     def texts(self, problems: list[str]) -> Iterator[Text]:
-        for place, (number, record) in enumerate(self.piece.records([self.column]), self.first):
-            try:
-                if isinstance(record, InputError):
-                    raise record
-                content = tables.text_field(record, self.column)
-            except InputError as error:
-                problems.append(f"{self.piece.where(number)}: {error}")
-                continue
-            yield Text(content, _is_held_out(place, self.fraction))
+        text_of = partial(tables.text_field, column=self.column)
+        # A bad record takes a place too, so that mending it moves no other across the split.
+        for place, record in enumerate(self.piece.records([self.column]), self.first):
+            for _, content in self.piece.parsed([record], text_of, problems):
+                yield Text(content, _is_held_out(place, self.fraction))
 
 
 type Piece = Range | Records

@@ -146,7 +146,7 @@ def index_texts(indexer: Indexer, found: Found) -> tuple[Indexed, int]:
     """And the width of their vectors. They are split by content, so that a repeated text is not on both sides."""
     key, location, listed, token_map = found
     bare_map = replace(token_map, tokens=None)  # each task gets a copy, and needs only the ids
-    counts, info = dict(listed), storage.stat(token_map.location)
+    counts = dict(listed)
     runs = list(in_runs(list(counts), _TASK_BYTES))
 
     def tasks() -> Iterator[Piece]:
@@ -154,7 +154,7 @@ def index_texts(indexer: Indexer, found: Found) -> tuple[Indexed, int]:
             chosen = [Shard(number, file.location, counts[file]) for number, file in enumerate(run)]
             yield Piece(partial(shards.scan, chosen, bare_map), [file.location for file in run], chosen)
 
-    files = [*counts, DataFile(info.location, info.size, info.modified_ns, MAP)]
+    files = [*counts, DataFile.of(storage.stat(token_map.location), MAP)]
     index = indexer.scan(files, ("distill", zlib.crc32(token_map.ids.data)), tasks, list(counts.values()))
     if not len(index):
         raise InputError("; ".join([f"{key}: {location} holds no examples", *indexer.skipped[-1:]]))
