@@ -141,9 +141,8 @@ class Cache:
         if not all(isinstance(task, Piece) for task in named.values()):
             parts.refuse_changed(files)
         self._note_written({folder: found[name][1].hashes for name, folder in lacking.items()})
-        headers = [found[name][1] for name in named]
-        index = Index.of(key, [found[name][0] for name in named], headers)
-        problems = number_lines([text for header in headers for text in header.problems])
+        index = Index.of(key, [found[name] for name in named])
+        problems = number_lines([text for name in named for text in found[name][1].problems])
         notes = {"parts": {name: found[name][1]._replace(problems=[]) for name in named}, "problems": problems}
         held = index.columns if len(index) <= HELD_EXAMPLES else {}
         with storage.open_output(storage.join(self.location, key, "index.npz")) as file:
@@ -178,7 +177,6 @@ class Cache:
                 held = dict(np.load(io.BytesIO(storage.read_bytes(location))))
                 notes = json.loads(held.pop("notes").tobytes())
                 found = self._finished({name: Header(*fields) for name, fields in notes["parts"].items()})
-                folders, headers = ([found[name][at] for name in notes["parts"]] for at in (0, 1))
-                index = Index.of(key, folders, headers)  # type: ignore[arg-type]
+                index = Index.of(key, [found[name] for name in notes["parts"]])
                 return index.with_rows(held) if held else index, notes["problems"]
         return None

@@ -178,7 +178,13 @@ def held_out_groups(groups: np.ndarray, fraction: float) -> np.ndarray:
 
 def split(examples: Examples, fraction: float, groups: np.ndarray | None = None) -> tuple[Examples, Examples | None]:
     """Training and validation examples. Examples of one group, such as a document's pieces, stay together."""
-    val = held_out(len(examples), fraction) if groups is None else held_out_groups(groups, fraction)
+    return split_by(
+        examples, held_out(len(examples), fraction) if groups is None else held_out_groups(groups, fraction)
+    )
+
+
+def split_by(examples: Examples, val: np.ndarray) -> tuple[Examples, Examples | None]:
+    """Training and validation examples, by a mask of the latter."""
     if not val.any():
         return examples, None
     return examples.subset(np.flatnonzero(~val)), examples.subset(np.flatnonzero(val))

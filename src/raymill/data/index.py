@@ -57,7 +57,7 @@ class Indexer:
         self.places: dict[str, list[str]] = {}  # where each file went in the end
         self.scanned: dict[tuple[DataFile, ...], str] = {}  # with their fingerprints
         self.originals: dict[str, str] = {}  # the archives, by where in the cache they were unpacked
-        self._found: dict[str, Index] = {}  # by their keys
+        self._indexes: dict[str, Index] = {}  # by their keys
         self._scans: list[str] = []
         self._skip_bad = skip_bad
 
@@ -107,11 +107,13 @@ class Indexer:
         locations = [file.location for file in files]  # the messages about bad records hold them
         content = self.scanned.get(tuple(files)) or self._fingerprint(files)
         key = digest((CACHE_VERSION, content, locations, settings, details))
-        if key not in self._found:
+        if key not in self._indexes:
             with self.naming_originals():
-                self._found[key], problems = self._cache.index(key, settings, tasks, files, sum(f.size for f in files))
+                self._indexes[key], problems = self._cache.index(
+                    key, settings, tasks, files, sum(f.size for f in files)
+                )
             self.reject(problems)
-        return self._found[key]
+        return self._indexes[key]
 
     def derive(self, settings: object, tasks: Tasks, size: int = 0) -> Index:
         """A cached pass over `size` bytes of what the files that were scanned so far hold."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from raymill import storage
 from raymill.data import cache
-from raymill.data.examples import SPLIT_SEED, Arrays, Examples, Joined, held_out, held_out_groups
+from raymill.data.examples import SPLIT_SEED, Arrays, Examples, Joined, held_out, held_out_groups, split_by
 from raymill.data.index import Index, Indexer, Part
 from raymill.errors import blame
 
@@ -43,11 +43,8 @@ class Indexed:
         if len(self.index) > cache.HELD_EXAMPLES and indexer.version > 3:
             return _windows(indexer, self, fraction)
         index = replace(self.index, held=self.index.columns)
-        examples = self.examples(index)
         val = held_out_groups(self.groups(index), fraction) if self.groups else np.sort(held_out(len(index), fraction))
-        if not val.any():
-            return examples, None
-        return examples.subset(np.flatnonzero(~val)), examples.subset(np.flatnonzero(val))
+        return split_by(self.examples(index), val)
 
 
 def _uniform(groups: np.ndarray) -> np.ndarray:
@@ -107,15 +104,18 @@ class _Window(Examples):
     count: int
     total: int
     longest: int
-    changes: list[Callable[[Examples], Examples]] = field(default_factory=list)
+    changes: list[tuple[Callable[[Examples, int], Examples], int]] = field(default_factory=list)  # see `map_windows`
+
+    def _changed(self, examples: Examples) -> Examples:
+        for change, first in self.changes:
+            examples = change(examples, first)
+        return examples
 
     @property
     def _loaded(self) -> Examples:
         examples = self.store.load(self.location)[self.held_out]
         examples.pack_length = self.pack_length
-        for change in self.changes:
-            examples = change(examples)
-        return examples
+        return self._changed(examples)
 
     lengths = property(lambda self: self._loaded.lengths)
     groups = property(lambda self: self._loaded.groups)
@@ -134,10 +134,7 @@ class _Window(Examples):
 
     @cached_property
     def _empty(self) -> Examples:
-        examples = self.store.indexed.no_examples()
-        for change in self.changes:
-            examples = change(examples)
-        return examples
+        return self._changed(self.store.indexed.no_examples())
 
     def total_length(self) -> int:
         return self.total
@@ -146,14 +143,10 @@ class _Window(Examples):
         return self.longest
 
     def map_windows(self, change: Callable[[Examples, int], Examples], first: int = 0) -> Examples:
-        return replace(self, changes=[*self.changes, partial(_with_first, change, first)])
+        return replace(self, changes=[*self.changes, (change, first)])
 
     def subset(self, ids: np.ndarray) -> Examples:
         return self._loaded.subset(ids)
-
-
-def _with_first(change: Callable[[Examples, int], Examples], first: int, examples: Examples) -> Examples:
-    return change(examples, first)
 
 
 def _windows(indexer: Indexer, indexed: Indexed, fraction: float) -> tuple[Examples, Examples | None]:

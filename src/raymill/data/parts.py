@@ -108,7 +108,9 @@ class Index:
     held: Columns | None = None  # rows that are in memory: all of a small index, or those of `with_rows`
 
     @classmethod
-    def of(cls, key: str, folders: list[str], headers: Sequence[Header]) -> "Index":
+    def of(cls, key: str, parts: Sequence[tuple[str, Header]]) -> "Index":
+        """From each part's folder and header."""
+        folders, headers = [folder for folder, _ in parts], [header for _, header in parts]
         types = {text: _row_type(json.loads(text)) for text in {json.dumps(header.columns) for header in headers}}
         firsts = np.cumsum([0, *(header.size for header in headers)])
         each = [types[json.dumps(header.columns)] for header in headers]

@@ -14,7 +14,6 @@ from raymill.data.parts import Piece
 from raymill.data.spans import Spans
 from raymill.errors import InputError, blame
 from raymill.formats import tfrecord
-from raymill.formats.tfrecord import locate_records
 
 _KIND = (".tfrecord",)
 
@@ -80,7 +79,7 @@ def _locate(location: str, copy: str) -> Part:
     if packed := bool(tfrecord.compression(location)):
         with storage.open_output(copy) as file:
             tfrecord.write_records(file, tfrecord.read_records(location))
-    bounds, crcs = locate_records(copy if packed else location)
+    bounds, crcs = tfrecord.locate_records(copy if packed else location)
     columns = {"offset": bounds[:-1], "size": np.diff(bounds).astype(np.int32), "crc": crcs}
     return Part(columns | {"number": np.arange(len(crcs), dtype=np.uint32)}, notes=packed)
 

@@ -18,7 +18,7 @@ from raymill.data.slicing import slices
 from raymill.data.spans import Spans
 from raymill.formats import tables
 from raymill.sources import text_files, tokens
-from raymill.sources.words import load_words
+from raymill.sources.words import batches, load_words
 
 _SPLITS = ("train", "val")
 _FEWEST_FETCHED = 1 << 16  # tokens
@@ -35,17 +35,6 @@ class StreamSettings:
     version: int
 
 
-def _batches(found: Iterator[text_files.Text]) -> Iterator[list[text_files.Text]]:
-    batch: list[text_files.Text] = []
-    size = 0
-    for text in found:
-        batch.append(text)
-        if (size := size + len(text.content) + 64) > text_files.PIECE_BYTES:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
 def _framed(text: text_files.Text, settings: StreamSettings) -> str:
     opens = text.opens and not text.content.startswith(settings.opening)
     closes = text.closes and not text.content.endswith(settings.closing)
@@ -55,7 +44,8 @@ def _framed(text: text_files.Text, settings: StreamSettings) -> str:
 def _tokenize(group: list[text_files.Piece], settings: StreamSettings, target: str) -> Part:
     words, problems, counts, empty = load_words(settings.tokenizer), list[str](), [0, 0], 0
     with storage.open_output(f"{target}.train") as train, storage.open_output(f"{target}.val") as val:
-        for batch in _batches(chain.from_iterable(piece.texts(problems) for piece in group)):
+        texts = chain.from_iterable(piece.texts(problems) for piece in group)
+        for batch in batches(texts, lambda text: len(text.content) + 64, text_files.PIECE_BYTES):
             empty += sum(not text.content for text in batch)
             for held_out, file in enumerate((train, val)):
                 if chosen := [text for text in batch if text.held_out == held_out and text.content]:

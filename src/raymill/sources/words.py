@@ -1,7 +1,7 @@
 """Tokenizing a text part by part, each distinct part once, with the result of tokenizing it whole."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -25,13 +25,16 @@ def load_words(folder: str) -> "Words":
     return Words(storage.read_bytes(storage.join(folder, "tokenizer.json")).decode())
 
 
-def _batches(texts: Sequence[str]) -> Iterator[Sequence[str]]:
-    start = size = 0
-    for stop, text in enumerate(texts, 1):
-        size += len(text) + 16
-        if size > _BATCH_BYTES or stop == len(texts):
-            yield texts[start:stop]
-            start, size = stop, 0
+def batches[T](items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Each batch ends with the item that takes its size past `limit`."""
+    batch, size = list[T](), 0
+    for item in items:
+        batch.append(item)
+        if (size := size + size_of(item)) > limit:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 class Words:
@@ -55,8 +58,8 @@ class Words:
 
     def opening(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of texts that begin a document."""
-        encode = self.backend.encode_batch_fast
-        return [encoding.ids for batch in _batches(texts) for encoding in encode(batch, add_special_tokens=False)]
+        encode, parts = self.backend.encode_batch_fast, batches(texts, lambda text: len(text) + 16, _BATCH_BYTES)
+        return [encoding.ids for batch in parts for encoding in encode(batch, add_special_tokens=False)]
 
     def following(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of texts that follow other text. Some tokenizers would take each for a beginning, and add a space."""
