@@ -241,7 +241,7 @@ def test_a_date_in_the_template_stays_when_the_run_goes_on(model, tmp_path, monk
     data = tiny.write_lines(tmp_path / "a.jsonl", [chat(ASK, SAY)])
     raymill.train(config(data, model("gptoss"), tmp_path / "run", "train.epochs=1"))
     today = date.today().isoformat()
-    monkeypatch.setattr("raymill.recipes.causal.date", type("Later", (), {"today": lambda: date(2099, 1, 1)}))
+    monkeypatch.setattr("raymill.recipes.causal_start.date", type("Later", (), {"today": lambda: date(2099, 1, 1)}))
     assert today in shown(data, model("gptoss"), tmp_path)[0]
     assert "2099-01-01" in shown(data, model("gptoss"), tmp_path / "other")[0]
 

@@ -19,6 +19,7 @@ from raymill.objectives import preference
 from raymill.objectives.next_token import token_losses
 from raymill.recipes import sft
 from raymill.recipes.causal import CausalRecipe
+from raymill.recipes.token_data import PreferenceData
 
 
 class Lora(sft.Lora):
@@ -61,7 +62,8 @@ class Config(sft.Config):
 
 
 class Dpo(CausalRecipe[Config]):
-    schema, prefers, needs_reference, answers = Config, "chats", True, 2
+    schema, prefers, needs_reference = Config, "chats", True
+    reader, answers = PreferenceData, 2
     goals: ClassVar[Mapping[str, Goal]] = {
         "val_loss": Goal("min", ("train.beta",)),
         "val_reward_accuracy": Goal("max"),

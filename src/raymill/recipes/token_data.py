@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
@@ -34,30 +34,29 @@ from raymill.sources.windows import Stream, StreamSettings, Windows, index_strea
 
 
 class TokenData:
-    def __init__(self, indexer: Indexer, data: Data, preferred: discovery.Kind, paired: bool = False) -> None:
+    def __init__(self, indexer: Indexer, data: Data, preferred: discovery.Kind) -> None:
         self.indexer, self.data, self._preferred = indexer, data, preferred
-        self._paired = paired  # the records are preferences
         self._found: dict[str, discovery.Found] = {}
         self._chats: list[bool] = []  # whether each set of records that was indexed holds any
-        self._songs: dict[str, Any] = {}  # notes on the first one
+        self._songs: dict[str, Any] = {}  # notes on the first song
         self._speech = Counter[int](), Counter[int]()  # as `speech_corpus.sizes`, of all sources
 
-    def _find(self, key: str, location: str) -> tuple[splits.Files, splits.Files]:
-        # A JSON or CSV file beside others is known to be data by its answers.
-        data = self.data.model_copy(update={"completion_column": "chosen"}) if self._paired else self.data
+    def _discover(self, key: str, location: str, data: Data) -> discovery.Found:
         with self.indexer.naming_originals():
-            found = self._found[key] = discovery.find(self.indexer, key, location, data, self._preferred)
+            found = discovery.find(self.indexer, key, location, data, self._preferred)
         if not (found.train or (found.val and key != "data.path")):
             genres = f" of data.genres ({', '.join(self.data.genres)})" if self.data.genres else ""
             raise InputError(
                 f"{key}: {location} holds no {'training data' if key == 'data.path' else 'examples'}{genres}"
             )
-        if self._paired and found.kind != "records":
-            raise InputError(f"{key}: {location} holds no records with `chosen` and `rejected`")
+        return found
+
+    def _find(self, key: str, location: str) -> tuple[splits.Files, splits.Files]:
+        found = self._found[key] = self._discover(key, location, self.data)
         return found.train, found.val
 
     def choose(self) -> list[discovery.Found]:
-        """For each source."""
+        """The kind of each source, and its training and validation files."""
         chosen = []
         for data in each_source(self.data):
             train, val = splits.choose(self.indexer, data, self._find)
@@ -65,7 +64,7 @@ class TokenData:
         return chosen
 
     def examples(self, sources: list[discovery.Found], spec: ModelSpec) -> tuple[Examples, Examples | None]:
-        """For training and validation. `spec` gets the tokens that the data adds, and notes on that data."""
+        """The training and validation examples. `spec` gets the tokens that the data adds, and notes on that data."""
         data, named = self.data, self._found.get("data.val_path")
         if data.direction == "text_to_speech" and all(found.kind != "speech" for found in sources):
             raise InputError("data.direction: text_to_speech needs a speech corpus, and data.path holds none")
@@ -144,21 +143,22 @@ class TokenData:
         chat = self._preferred == "chats" and bool(spec.tokenizer.chat_template) if data.chat is None else data.chat
         columns = Columns.of(data, chat)
         reading = text.TextSettings(tokenizer, columns, spec.notes.get("today"), length, context, indexer.version)
-        indexed = (
-            preferences.index_preferences(indexer, files, reading)
-            if self._paired
-            else text.index_text(indexer, files, reading, data.max_length)
-        )
+        indexed = self._index_records(files, reading)
         if shapes := text.shapes_of(indexed.index):
-            first = first_record(files, [*columns.names, *preferences.COLUMNS * self._paired])
-            keys = preferences.unread(first, columns) if self._paired else columns.unread(first)
-            unread = ", ".join(f"`{key}`" for key in keys)
+            unread = ", ".join(f"`{key}`" for key in self._unread(files, columns))
             indexer.notices.append(f"records hold {'; '.join(shapes)}" + f"; not read: {unread:.200}" * bool(unread))
         if any(shapes.values()):
             stops = Template(Encoder.of(spec.tokenizer)).stop_ids
             spec.notes["stop_tokens"] = sorted({*spec.notes.get("stop_tokens", ()), *stops})
         self._chats.append(any(shapes.values()) if indexer.version > 2 else labels_v2.holds_chats(files))
         return indexed
+
+    def _index_records(self, files: Sequence[DataFile], settings: text.TextSettings) -> Indexed:
+        return text.index_text(self.indexer, files, settings, self.data.max_length)
+
+    def _unread(self, files: Sequence[DataFile], columns: Columns) -> list[str]:
+        """The keys of the first record that are not trained on."""
+        return columns.unread(first_record(files, columns.names))
 
     def _streams(self, files: Sequence[DataFile], fraction: float, spec: ModelSpec) -> list[Stream]:
         data, tokenizer = self.data, spec.tokenizer
@@ -192,3 +192,23 @@ class TokenData:
         event_tokens.extend(
             spec, song_blocks.spellings(self.indexer, found.train + found.val, self.data.text_column, listed)
         )
+
+
+class PreferenceData(TokenData):
+    """Records with a chosen and a rejected answer."""
+
+    @override
+    def _discover(self, key: str, location: str, data: Data) -> discovery.Found:
+        # A JSON or CSV file beside others is known to be data by its answers.
+        found = super()._discover(key, location, data.model_copy(update={"completion_column": "chosen"}))
+        if found.kind != "records":
+            raise InputError(f"{key}: {location} holds no records with `chosen` and `rejected`")
+        return found
+
+    @override
+    def _index_records(self, files: Sequence[DataFile], settings: text.TextSettings) -> Indexed:
+        return preferences.index_preferences(self.indexer, files, settings)
+
+    @override
+    def _unread(self, files: Sequence[DataFile], columns: Columns) -> list[str]:
+        return preferences.unread(first_record(files, [*columns.names, *preferences.COLUMNS]), columns)
