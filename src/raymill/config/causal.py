@@ -29,6 +29,9 @@ def hub_name_or_location(name: str) -> str:
     return location if is_path else name
 
 
+HubNameOrLocation = Annotated[str, AfterValidator(hub_name_or_location)]
+
+
 class Lora(config.Section):
     r: PositiveInt = 8
     """The adapter's rank."""
@@ -45,9 +48,9 @@ class Lora(config.Section):
 class Model(config.Model):
     overrides: dict[str, Any] = Field(default={})
     """Fields of the transformers config."""
-    chat_template: Annotated[str, AfterValidator(hub_name_or_location)] | None = None
+    chat_template: HubNameOrLocation | None = None
     """A Jinja file, or a model to take the chat template from. It is saved with the result."""
-    teacher: Annotated[str, AfterValidator(hub_name_or_location)] | None = None
+    teacher: HubNameOrLocation | None = None
     """A causal model with the same tokenizer. Its next-token distribution is learnt in place of the labels."""
 
 
@@ -136,7 +139,7 @@ class Generate(config.Section):
     """Decides the draws."""
     takes: Annotated[int, Field(ge=1, le=10_000)] = 1
     """How many songs or recordings to draw for each input, with `seed` and the seeds after it."""
-    codec: Annotated[str, AfterValidator(hub_name_or_location)] | None = None
+    codec: HubNameOrLocation | None = None
     """The audio codec of a speech model; by default the one that its corpus recorded."""
     max_examples: NonNegativeInt = 256
     """How many validation utterances are transcribed for `val_wer` and `val_cer`."""

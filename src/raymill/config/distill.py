@@ -3,7 +3,6 @@
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -13,8 +12,8 @@ from pydantic import (
 )
 
 from raymill.config import schema
-from raymill.config.causal import hub_name_or_location
-from raymill.config.schema import Fraction, listed
+from raymill.config.causal import HubNameOrLocation
+from raymill.config.schema import Fraction, listed, with_defaults
 
 POSITIONS = 256
 MAX_POSITIONS = 8192
@@ -36,7 +35,7 @@ class Model(schema.Model):
     """Start from an earlier run, its `model/`, one of its checkpoints, or a `.pt` file with the same token map."""
     teacher_layers: Annotated[list[int], BeforeValidator(listed), Field(min_length=1, max_length=128)] | None = None
     """The student starts as these layers of its teacher, counted from 0 or back from -1. null: a small new student."""
-    teacher: Annotated[str, AfterValidator(hub_name_or_location)] | None = None
+    teacher: HubNameOrLocation | None = None
     """The transformers model that gives the layers, and `export` its tokenizer and pooling; by default the data's."""
     hidden: Annotated[int, Field(ge=1, le=8192)] = 256
     """The small student's width. Its output has the teacher's."""
@@ -90,6 +89,5 @@ class Config(schema.Config):
     def _tune_for_teacher_layers(cls, values: Any) -> Any:
         match values:
             case {"model": {"teacher_layers": layers}} if layers is not None:
-                given = {name: values.get(name) or {} for name in _TUNED}
-                return values | {name: _TUNED[name] | keys for name, keys in given.items() if isinstance(keys, dict)}
+                return with_defaults(values, **_TUNED)
         return values

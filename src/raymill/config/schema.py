@@ -11,15 +11,15 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
     Tag,
     ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
-from pydantic import NonNegativeFloat as NonNegative
-from pydantic import PositiveFloat as Positive
-from pydantic import PositiveInt as Count
 from pydantic_core import to_jsonable_python
 
 from raymill import storage
@@ -40,6 +40,12 @@ def _resolve(value: Any) -> str:
 def listed(value: Any) -> Any:
     """`a` and `a,b` stand for lists."""
     return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+
+
+def with_defaults(values: dict[str, Any], **sections: dict[str, Any]) -> dict[str, Any]:
+    """A config's keys before validation, with other defaults for some keys of these sections."""
+    given = {name: values.get(name, {}) for name in sections}
+    return values | {name: sections[name] | keys for name, keys in given.items() if isinstance(keys, dict)}
 
 
 # Made absolute once, where the user typed it: workers have another working directory.
@@ -73,14 +79,14 @@ def _defaults(section: Section) -> dict[str, Any]:
 
 
 def default_name(path: object) -> str:
-    """Of a source: its path's last part that is no pattern, without endings."""
+    """A source's name: its path's last part that is no pattern, without endings."""
     parts = [part.partition(".")[0] for part in str(path).split("/") if not re.search(r"[*?[]", part)]
     return re.sub(r"[^\w-]+", "_", next(filter(None, reversed(parts)), "data"))
 
 
 class Source(Section):
     path: Location
-    weight: NonNegative | None = None
+    weight: NonNegativeFloat | None = None
     name: Annotated[str, Field(pattern=r"^[\w-]+$")]
 
     @model_validator(mode="before")
@@ -115,9 +121,9 @@ class Data(Section):
     """Validation data. Without it: the data set's own split, else `val_fraction`."""
     val_fraction: Fraction = 0.05
     """The share held out when there is no other validation data. It does not depend on `seed`."""
-    max_train_examples: Count | None = None
+    max_train_examples: PositiveInt | None = None
     """Train on a fixed random subset of this size."""
-    max_val_examples: Count | None = None
+    max_val_examples: PositiveInt | None = None
     """Validate on a fixed random subset of this size."""
     skip_bad: bool = False
     """Leave out bad records that the index finds, and count them in the summary."""
@@ -126,7 +132,7 @@ class Data(Section):
 
     @property
     def sources(self) -> list[Source]:
-        """Of a mixture."""
+        """A mixture's sources; none for a single path."""
         return self.path if isinstance(self.path, list) else []
 
     @property
@@ -140,23 +146,23 @@ class Model(Section):
 
 
 class Train(Section):
-    epochs: Count = 1
+    epochs: PositiveInt = 1
     """Passes over the training data."""
-    max_steps: Count | None = None
+    max_steps: PositiveInt | None = None
     """The run's length in optimizer steps, in place of `epochs`."""
-    max_steps_per_epoch: Count | None = None
+    max_steps_per_epoch: PositiveInt | None = None
     """End each epoch after this many steps."""
-    batch_size: Count = 8
+    batch_size: PositiveInt = 8
     """Rows per optimizer step, over all workers."""
-    micro_batch_size: Count | None = None
+    micro_batch_size: PositiveInt | None = None
     """The most rows of a forward pass; by default as many as fit. Only dropout's masks depend on it."""
-    lr: Positive = 1e-4
+    lr: PositiveFloat = 1e-4
     """The peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls to `min_lr` after the warm-up."""
-    min_lr: NonNegative = 0.0
+    min_lr: NonNegativeFloat = 0.0
     """The learning rate at which a linear or cosine schedule ends."""
-    warmup: NonNegative = 0.0
+    warmup: NonNegativeFloat = 0.0
     """The length of the warm-up: steps, or below 1 a share of the run."""
     warmup_from: Fraction = 0.0
     """The share of `lr` from which the warm-up rises."""
@@ -166,11 +172,11 @@ class Train(Section):
     """Further arguments of such a class."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """AdamW's decay rates."""
-    weight_decay: NonNegative = 0.01
+    weight_decay: NonNegativeFloat = 0.01
     """Decoupled weight decay. An optimizer class that has an argument of this name gets it."""
     decay_norms: bool = True
     """Whether weight decay also applies to biases and norms."""
-    clip: Positive | None = 1.0
+    clip: PositiveFloat | None = 1.0
     """The largest gradient norm; null for no clipping."""
     changes: list[dict[str, Any]] = Field(default=[])
     """New values of `lr`, `weight_decay`, `clip` or `betas` after some steps, as in `[{step: 500, lr: 1e-4}]`."""
@@ -184,19 +190,18 @@ class Train(Section):
     """Compile the model's blocks; by default on CUDA, if the run is long enough to repay it."""
     cuda_graphs: bool = True
     """On one GPU, replay steps that are one pass and leave most of its memory free as CUDA graphs."""
-    eval_every: Count | None = None
+    eval_every: PositiveInt | None = None
     """Steps between evaluations; by default the recipe's pace. The end is always evaluated."""
-    patience: Count | None = None
+    patience: PositiveInt | None = None
     """Stop after this many evaluations without a better `best_metric`, and keep the best weights."""
     best_metric: str = "val_loss"
     """What early stopping and the best checkpoint go by."""
-    checkpoint_every: Count | None = None
+    checkpoint_every: PositiveInt | None = None
     """Steps between checkpoints; by default as often as 2% of the training time pays for."""
-    keep_checkpoints: Count = 2
+    keep_checkpoints: PositiveInt = 2
     """How many of the latest checkpoints stay. The best one stays too."""
     profile: bool = False
     """Write a torch profiler trace of a few early steps to `profile.json` in the run folder."""
-
     callbacks: Annotated[list[str], BeforeValidator(listed)] = Field(default=[])
     """Subclasses of `raymill.Callback`, each as `module:Class`."""
 
@@ -241,9 +246,9 @@ class Train(Section):
 class Scale(Section):
     engine: Literal["auto", "local", "ray"] = "auto"
     """`auto` is `ray` inside a Ray job, with RAY_ADDRESS set, or with several workers."""
-    workers: Count = 1
+    workers: PositiveInt = 1
     """Training processes, each with one GPU or a share of the CPUs."""
-    min_workers: Count | None = None
+    min_workers: PositiveInt | None = None
     """On a cluster, train with as few workers as this while there is no room for more."""
     strategy: Literal["auto", "ddp", "fsdp"] = "auto"
     """`fsdp` spreads weights, gradients and optimizer state over the workers. `auto` does so if they do not fit one."""

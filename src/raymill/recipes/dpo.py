@@ -12,7 +12,7 @@ from raymill.config import causal
 from raymill.config.schema import VARIES, Location
 from raymill.data import prefixes
 from raymill.data.examples import Arrays
-from raymill.demos import dpo as demo
+from raymill.demos.dpo import write as write_demo
 from raymill.engine.recipe import Batch, Goal
 from raymill.models.causal.model import CausalLM
 from raymill.objectives import preference
@@ -63,6 +63,7 @@ class Config(sft.Config):
 
 class Dpo(CausalRecipe[Config]):
     schema, prefers, needs_reference = Config, "chats", True
+    demo = staticmethod(write_demo)
     reader, answers = PreferenceData, 2
     goals: ClassVar[Mapping[str, Goal]] = {
         "val_loss": Goal("min", ("train.beta",)),
@@ -90,8 +91,3 @@ class Dpo(CausalRecipe[Config]):
     def show(self, assets: Path, example: Any) -> str:
         chosen, rejected = (CausalRecipe.show(self, assets, answer) for answer in example)
         return f"chosen: {chosen}\nrejected: {rejected}"
-
-    @classmethod
-    @override
-    def demo(cls, folder: Path) -> dict[str, Any]:
-        return demo.write(folder)

@@ -5,7 +5,7 @@ from typing import Any, override
 
 from raymill.config.gpt import Config
 from raymill.data.index import Indexer
-from raymill.demos import gpt as demo
+from raymill.demos.gpt import write as write_demo
 from raymill.models.causal import bpe, gpt_model
 from raymill.models.causal.model import CausalLM
 from raymill.models.causal.spec import ModelSpec, load_tokenizer
@@ -15,6 +15,7 @@ from raymill.sources import discovery
 
 class Gpt(CausalRecipe[Config]):
     schema, prefers = Config, "stream"
+    demo = staticmethod(write_demo)
 
     @override
     def spec_for(self, indexer: Indexer, found: discovery.Found) -> ModelSpec:
@@ -31,8 +32,3 @@ class Gpt(CausalRecipe[Config]):
     @override
     def wrap(self, lm: Any, assets: Path, base: str | None) -> CausalLM:
         return gpt_model.GptModel(lm, assets, self.config.model)
-
-    @classmethod
-    @override
-    def demo(cls, folder: Path) -> dict[str, Any]:
-        return demo.write(folder)

@@ -1,16 +1,15 @@
 """The lora recipe: an adapter, by default on long streams of events."""
 
-from pathlib import Path
-from typing import Annotated, Any, Literal, override
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from raymill.config import causal
-from raymill.config.schema import VARIES
-from raymill.demos import lora as demo
+from raymill.config.schema import VARIES, with_defaults
+from raymill.demos.lora import write as write_demo
 from raymill.recipes.causal import CausalRecipe
 
-_FULL_RATE = 2e-5
+_FULL_LR = 2e-5
 
 
 class Data(causal.Data):
@@ -39,21 +38,16 @@ class Config(causal.Config):
 
     @model_validator(mode="before")
     @classmethod
-    def _rate_of_full_fine_tuning(cls, values: Any) -> Any:
+    def _lr_of_full_fine_tuning(cls, values: Any) -> Any:
         """An adapter's learning rate would wreck pretrained weights."""
-        model, train = (values.get(key, {}) if isinstance(values, dict) else None for key in ("model", "train"))
-        if isinstance(model, dict) and isinstance(train, dict) and model.get("lora", {}) is None:
-            random = model.get("from_scratch") or (
-                str(model.get("name")).startswith("arch:") and not model.get("init_from")
-            )
-            return values if random else values | {"train": {"lr": _FULL_RATE} | train}
+        match values:
+            case {"model": {"lora": None} as model}:
+                is_new = str(model.get("name")).startswith("arch:") and not model.get("init_from")
+                if not (is_new or model.get("from_scratch")):
+                    return with_defaults(values, train={"lr": _FULL_LR})
         return values
 
 
 class Lora(CausalRecipe[Config]):
     schema, prefers = Config, "songs"
-
-    @classmethod
-    @override
-    def demo(cls, folder: Path) -> dict[str, Any]:
-        return demo.write(folder)
+    demo = staticmethod(write_demo)

@@ -1,12 +1,11 @@
 """The multipack recipe: a causal language model on packed examples."""
 
-from pathlib import Path
-from typing import Annotated, Any, override
+from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from raymill.config import causal
-from raymill.demos import multipack as demo
+from raymill.demos.multipack import write as write_demo
 from raymill.recipes.causal import CausalRecipe
 
 
@@ -33,8 +32,4 @@ class Config(causal.Config):
 
 class Multipack(CausalRecipe[Config]):
     schema, eval_every = Config, 25
-
-    @classmethod
-    @override
-    def demo(cls, folder: Path) -> dict[str, Any]:
-        return demo.write(folder)
+    demo = staticmethod(write_demo)

@@ -16,7 +16,7 @@ from raymill.data.examples import Arrays, Corpus, Examples
 from raymill.data.files import list_files, with_suffix
 from raymill.data.index import Indexer
 from raymill.data.mixture import each_source, mixed
-from raymill.demos import seq2seq as demo
+from raymill.demos.seq2seq import write as write_demo
 from raymill.engine.recipe import Goal, Recipe, Scores, Scoring
 from raymill.errors import InputError, blame
 from raymill.formats.tfrecord import has_record_name
@@ -29,6 +29,7 @@ from raymill.sources.frames.layout import Segment
 
 class Seq2Seq(Recipe[Config, Transcriber]):
     schema, mixes = Config, True
+    demo = staticmethod(write_demo)
     goals: ClassVar[Mapping[str, Goal]] = {
         "val_loss": Goal("min", ("data.frames", "data.vocab_size")),
         "val_token_error_rate": Goal("min"),
@@ -124,11 +125,6 @@ class Seq2Seq(Recipe[Config, Transcriber]):
             raise InputError("--output: the tokens of records are printed")
         decoder = segments.decoder_for(model.layout, self.config.data)
         return generation.to_tokens(model, inputs, decoder, self.config.generate)
-
-    @classmethod
-    @override
-    def demo(cls, folder: Path) -> dict[str, Any]:
-        return demo.write(folder)
 
 
 def _recordings(most: int | None, examples: Examples) -> Examples:

@@ -1,16 +1,15 @@
 """The sft recipe: fine-tuning on chats."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, override
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from raymill.config import causal
-from raymill.config.schema import VARIES, Fraction, Location
+from raymill.config.schema import VARIES, Fraction, Location, with_defaults
 from raymill.data.examples import Corpus
 from raymill.data.index import Indexer
-from raymill.demos import sft as demo
+from raymill.demos.sft import write as write_demo
 from raymill.recipes.causal import CausalRecipe
 
 _STEPS_PER_EPOCH = 32
@@ -67,14 +66,15 @@ class Config(causal.Config):
     @model_validator(mode="before")
     @classmethod
     def _lr_of_an_adapter(cls, values: Any) -> Any:
-        model, train = (values.get(key, {}) if isinstance(values, dict) else None for key in ("model", "train"))
-        if isinstance(model, dict) and isinstance(train, dict) and model.get("lora") is not None:
-            return values | {"train": {"lr": cls.adapter_lr} | train}
+        match values:
+            case {"model": {"lora": lora}} if lora is not None:
+                return with_defaults(values, train={"lr": cls.adapter_lr})
         return values
 
 
 class Sft(CausalRecipe[Config]):
     schema, prefers = Config, "chats"
+    demo = staticmethod(write_demo)
 
     @override
     def index(self, indexer: Indexer) -> Corpus:
@@ -85,8 +85,3 @@ class Sft(CausalRecipe[Config]):
         for _, window in train.windows():
             window.pack_length = window.pack_length and max(1, min(window.pack_length, room))
         return replace(corpus, train=train)
-
-    @classmethod
-    @override
-    def demo(cls, folder: Path) -> dict[str, Any]:
-        return demo.write(folder)
