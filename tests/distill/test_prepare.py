@@ -138,7 +138,7 @@ def test_a_tokenizer_json_gives_its_own_ids_for_added_words_and_other_normaliser
         own.normalizer = tokenizers.normalizers.Sequence([getattr(tokenizers.normalizers, step)() for step in steps])
     own.add_tokens(["red-fox", "zebra"])
     own.save(str(shutil.copytree(teacher, tmp_path / "other") / "tokenizer.json"))
-    found = WordPiece.read("other", TeacherFiles.of(tmp_path / "other", None).files()[1])
+    found = WordPiece.read(TeacherFiles.of(tmp_path / "other", None))
     text = "Fox réd zebra, a red-fox"
     assert found.tokenizer().encode(text).ids == own.encode(text).ids
     assert len(found.tokens) == own.get_vocab_size()

@@ -45,8 +45,8 @@ class Distill(Recipe[Config, Student]):
         for _, _, other, other_width in others:
             _check_alike(other, other_width, found.token_map, width)
         (train, val), token_map = mixed(data, [source[:2] for source in sources]), found.token_map
-        description = storage.read_json(storage.join(storage.parent(token_map.location), DESCRIPTION))
-        origin, trained = Origin.of(description, model.teacher), train.sample(data.max_train_examples)
+        origin = Origin.read(storage.parent(token_map.location), model.teacher)
+        trained = train.sample(data.max_train_examples)
         counts = token_counts(indexer, trained_on(trained), token_map)
         longest = max(part.max_length() for part in (train, val) if part)
         sizes = model.hidden, model.heads, model.feed_forward, model.layers
@@ -146,14 +146,18 @@ class Distill(Recipe[Config, Student]):
         from raymill.models.student import sentence_model
 
         export.write(model, folder, self.config.export.batched)
+        named = self.config.model.teacher
         try:
-            origin = Origin.of(model.teacher or _description(self.config.data), self.config.model.teacher)
-            files = origin.files()
+            # A student of release 0.1.0 has not recorded its teacher, nor how the text was normalised.
+            origin = (
+                Origin.of(model.teacher, named) if model.teacher else Origin.read(self.config.data.locations[0], named)
+            )
+            files = origin.files("model.teacher" if named else DESCRIPTION)
             tokenizer, pooling = origin.tokenizer(files, model.token_map), sentence_model.Pooling(files.files()[1])
         except InputError as error:
-            if self.config.model.teacher:
-                raise InputError(f"model.teacher: {_plain(error)}") from error
-            notify(f"only the ONNX files are written; for sentence-transformers, set model.teacher: {_plain(error)}")
+            if named:
+                raise
+            notify(f"only the ONNX files are written; for sentence-transformers, set model.teacher ({error})")
             return
         sentence_model.write(model, tokenizer.backend, pooling, folder)
 
@@ -182,16 +186,10 @@ def _source(indexer: Indexer, data: Data) -> tuple[Examples, Examples | None, Fo
     return texts.split(indexer, 0)[0], _matching(indexer, held_out, found.token_map, width), found, width
 
 
-def _description(data: Data) -> dict[str, Any]:
-    """For a student that has not recorded its teacher and the text's normalisation, as in release 0.1.0."""
-    location = storage.join(data.locations[0], DESCRIPTION)
-    return storage.read_json(location) if storage.exists(location) else {}
-
-
 def _teachers(indexer: Indexer) -> list[str]:
-    """That the data sets name. Many teachers share a vocabulary and a width, and one teacher may have two names."""
+    """The teachers that the data sets name. Many share a vocabulary and a width, and one may have two names."""
     folders = {storage.parent(file.location) for files in indexer.split or () for file in files}
-    origins = [Origin.of(storage.read_json(storage.join(folder, DESCRIPTION))) for folder in folders]
+    origins = map(Origin.read, folders)
     layers = [(origin.teacher, -1 if origin.teacher_layer is None else origin.teacher_layer) for origin in origins]
     return sorted({f"{teacher}, layer {layer}" for teacher, layer in layers if teacher})
 
@@ -209,23 +207,19 @@ def _matching(indexer: Indexer, found: Found, token_map: TokenMap, width: int) -
     return texts.split(indexer, 0)[0]
 
 
-def _plain(error: InputError) -> str:
-    """Without the option of `prepare` that it names."""
-    return str(error).removeprefix("--teacher: ")
-
-
 def _of_teacher(
     origin: Origin, layers: Sequence[int], token_map: TokenMap, width: int
 ) -> tuple[Shape, Mapping[str, Tensor]]:
+    key = "model.teacher_layers"
     try:
-        shape, state = origin.student(layers, token_map)
+        shape, state = origin.student(key, layers, token_map)
         if shape.width != width:
             raise InputError(
-                f"{origin.teacher} has a width of {shape.width:,}, and the data's vectors one of {width:,}"
+                f"{key}: {origin.teacher} has a width of {shape.width:,}, and the data's vectors one of {width:,}"
             )
     except InputError as error:
         advice = "model.teacher names the teacher's transformers model, and model.teacher_layers=null needs none"
-        raise InputError(f"model.teacher_layers: {_plain(error)} ({advice})") from error
+        raise InputError(f"{error} ({advice})") from error
     return shape, state
 
 

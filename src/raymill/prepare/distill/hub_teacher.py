@@ -16,7 +16,7 @@ from raymill.prepare.distill.teacher import Teacher, TeacherFiles
 
 def load(source: TeacherFiles) -> tuple[Any, int]:
     """The model, and the number of its layers that come before the vectors."""
-    with loading("--teacher", source.name):
+    with loading(source.key, source.name):
         folder = readable(source.name)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         layers, wanted = config.num_hidden_layers, -1 if source.layer is None else source.layer
@@ -37,7 +37,7 @@ def load(source: TeacherFiles) -> tuple[Any, int]:
     two_halves = hasattr(model, "encoder") and hasattr(model, "decoder")
     unused = ("pooler.", "decoder.") if two_halves else ("pooler.",)
     if missing := sorted(name for name in found["missing_keys"] if not name.startswith(unused)):
-        raise InputError(f"--teacher: {source.name} has no weights for {missing[0]}")
+        raise InputError(f"{source.key}: {source.name} has no weights for {missing[0]}")
     return model.get_encoder() if two_halves else model, depth
 
 

@@ -75,7 +75,7 @@ class Labeller:
     def _label(self, texts: list[np.ndarray], samples: np.ndarray, batch: list[int]) -> np.ndarray:
         ids, mask = _inputs([texts[text] for text in batch])
         name, size = self._teacher.name, f"{ids.shape[0]} (--batch-size) by {ids.shape[1]} (--max-tokens)"
-        with failing(name, f"fails on a batch of {size} tokens"), np.errstate(over="ignore"):
+        with failing(f"--teacher: {name} fails on a batch of {size} tokens"), np.errstate(over="ignore"):
             vectors = self._teacher.vectors(ids, mask)
             stored = vectors.astype(self._dtype)
         for slot, text in enumerate(batch):

@@ -27,14 +27,14 @@ type Fetch = Callable[[str], Path | None]
 
 
 @contextmanager
-def failing(name: object, what: str) -> Iterator[None]:
-    """onnxruntime's errors share no class but `Exception`."""
+def failing(what: str) -> Iterator[None]:
+    """Like `blame`, for onnxruntime and the hub, whose errors share no class but `Exception`."""
     try:
         yield
     except RaymillError:
         raise
     except Exception as error:
-        raise InputError(f"--teacher: {name} {what}: {' '.join(str(error).split()):.400}") from error
+        raise InputError(f"{what}: {' '.join(str(error).split()):.400}") from error
 
 
 def _in_folders(folders: list[str], name: str) -> Path | None:
@@ -42,11 +42,14 @@ def _in_folders(folders: list[str], name: str) -> Path | None:
     return None if location is None else storage.local_file(location)
 
 
-def _on_hub(repository: str, name: str) -> Path | None:
+def _on_hub(key: str, repository: str, name: str) -> Path | None:
     import huggingface_hub
     from huggingface_hub.errors import EntryNotFoundError
 
-    with failing(repository, "is no file or folder, and the hub does not give it"), suppress(EntryNotFoundError):
+    with (
+        failing(f"{key}: {repository} is no file or folder, and the hub does not give it"),
+        suppress(EntryNotFoundError),
+    ):
         return Path(huggingface_hub.hf_hub_download(repository, name))
     return None
 
@@ -57,6 +60,7 @@ class TeacherFiles:
 
     name: str  # a location, or a name on the hub
     layer: int | None = None
+    key: str = "--teacher"  # where the user named it, for messages
 
     @classmethod
     def of(cls, typed: str | os.PathLike[str], layer: int | None) -> "TeacherFiles":
@@ -75,12 +79,12 @@ class TeacherFiles:
         return self.files()[0].suffix.lower() == ".onnx"
 
     def config(self) -> dict[str, Any]:
-        """As transformers wrote it; empty if there is none."""
+        """Its config.json; empty if there is none."""
         values = storage.read_json(str(file)) if (file := self.files()[1]("config.json")) else None
         return values if isinstance(values, dict) else {}
 
     def tokenizer_folder(self) -> str:
-        """Or the name on the hub."""
+        """The folder with its tokenizer, or its name on the hub."""
         if self.on_hub or storage.is_folder(self.name):
             return self.name
         folder = storage.parent(self.name)
@@ -91,7 +95,7 @@ class TeacherFiles:
         """The weights, and how to get the files that go with them."""
         names: tuple[str, ...] = _WEIGHTS
         if self.on_hub:
-            fetch: Fetch = partial(_on_hub, self.name)
+            fetch: Fetch = partial(_on_hub, self.key, self.name)
         elif storage.is_folder(self.name):
             fetch = partial(_in_folders, [self.name])
         elif self.name.lower().endswith(".onnx"):
@@ -99,17 +103,17 @@ class TeacherFiles:
             # The hub's layout keeps the tokenizer one folder up.
             fetch = partial(_in_folders, [folder, storage.parent(folder)] if folder.endswith("/onnx") else [folder])
         else:
-            raise InputError(f"--teacher: {self.name} should be an .onnx file, a folder or a name on the hub")
+            raise InputError(f"{self.key}: {self.name} should be an .onnx file, a folder or a name on the hub")
         if weights := next(filter(None, map(fetch, names)), None):
             return weights, fetch
-        raise InputError(f"--teacher: found none of {', '.join(names)} in a folder or hub model named {self.name}")
+        raise InputError(f"{self.key}: found none of {', '.join(names)} in a folder or hub model named {self.name}")
 
     def weights(self) -> list[Path]:
         """All files with its tensors. An index of shards, or a graph with external data, fits many teachers."""
         first, fetch = self.files()
         if first.suffix != ".json":
             return [first, *sorted(first.parent.glob(f"{glob.escape(first.name)}[._]data"))]
-        with blame(f"--teacher: {first} is damaged", AttributeError, KeyError, TypeError):
+        with blame(f"{self.key}: {first} is damaged", AttributeError, KeyError, TypeError):
             names = sorted(set(storage.read_json(str(first))["weight_map"].values()))
             return [first, *filter(None, map(fetch, names))]
 
@@ -129,7 +133,7 @@ class OnnxTeacher(Teacher):
     def __init__(self, file: Path, device: str, threads: int) -> None:
         self.name = str(file)
         # One thread a call and several calls at once: threads that share a batch would wait for each other.
-        with failing(file, "is no readable ONNX model"):
+        with failing(f"--teacher: {file} is no readable ONNX model"):
             self._session = runtime.open_session(file, 1, device)
         self.on_gpu = runtime.on_gpu(self._session)
         self.threads = 2 if self.on_gpu else threads
@@ -140,14 +144,14 @@ class OnnxTeacher(Teacher):
             wanted = f"input_ids, attention_mask and perhaps {runtime.TYPES}, as int64"
             raise InputError(f"--teacher: {file} takes {found}; it should take {wanted}")
         probe = np.ones((1, 3), np.int64)
-        with failing(file, "fails on a text of 3 tokens"):
+        with failing(f"--teacher: {file} fails on a text of 3 tokens"):
             shape = runtime.run(self._session, probe, probe).shape
         if shape[:-1] not in ((1, 3), (3,)):
             raise InputError(f"--teacher: {file} returns shape {shape} for 3 tokens; it should give a vector for each")
         self.batched = len(shape) == 3 and not any(given.shape[:1] == [1] for given in inputs.values())
         if self.batched:  # a dynamically quantised model takes its scales from the whole batch
             ids, mask = np.arange(1, 17).reshape(2, 8), np.ones((2, 8), np.int64)
-            with failing(file, "fails on two texts of 8 tokens"):
+            with failing(f"--teacher: {file} fails on two texts of 8 tokens"):
                 together, alone = self.vectors(ids, mask), [self.vectors(one[None], mask[:1])[0] for one in ids]
             self.batched = not np.abs(together - alone).max() > 1e-4 * np.abs(together).max()
 

@@ -26,7 +26,7 @@ class TeacherTokenizer:
     def read(cls, teacher: TeacherFiles, **changes: Any) -> "TeacherTokenizer":
         """`changes` are fields of `Normalisation`; one that is None stays the teacher's."""
         changes = {name: value for name, value in changes.items() if value is not None}
-        if not (found := WordPiece.read(teacher.name, teacher.files()[1])):
+        if not (found := WordPiece.read(teacher)):
             return _of_transformers(teacher, changes)
         found = replace(found, normalisation=replace(found.normalisation, **changes))
         backend, (first, last) = found.tokenizer(), ((found.tokens[token], token) for token in found.special[2:])
@@ -77,7 +77,7 @@ def _normalise(backend: tokenizers.Tokenizer, changes: dict[str, Any]) -> Normal
 def _of_transformers(teacher: TeacherFiles, changes: dict[str, Any]) -> TeacherTokenizer:
     from raymill.models.causal.spec import load_tokenizer
 
-    loaded = load_tokenizer("--teacher", teacher.tokenizer_folder())
+    loaded = load_tokenizer(teacher.key, teacher.tokenizer_folder())
     backend = loaded.backend_tokenizer
     backend.no_padding()
     backend.no_truncation()

@@ -9,7 +9,7 @@ from tokenizers import normalizers
 
 from raymill import storage
 from raymill.errors import InputError, blame
-from raymill.prepare.distill.teacher import Fetch
+from raymill.prepare.distill.teacher import TeacherFiles
 from raymill.sources.teacher_vectors.token_map import SPECIAL, VOCAB, read_vocab
 
 CONTINUATION = "##"
@@ -52,11 +52,14 @@ class WordPiece:
     added: list[tokenizers.AddedToken]  # words that were added to the vocabulary, which are matched before the rest
 
     @classmethod
-    def read(cls, name: str, fetch: Fetch) -> "WordPiece | None":
+    def read(cls, teacher: TeacherFiles) -> "WordPiece | None":
         """None if the teacher has a tokenizer of another kind."""
+        name, (_, fetch) = teacher.name, teacher.files()
         files = [fetch(file) for file in ("tokenizer.json", "tokenizer_config.json")]
         backend, config = (storage.read_json(str(file)) if file else dict[str, Any]() for file in files)
-        with blame(f"--teacher: the tokenizer of {name} is damaged", AttributeError, KeyError, TypeError, ValueError):
+        with blame(
+            f"{teacher.key}: the tokenizer of {name} is damaged", AttributeError, KeyError, TypeError, ValueError
+        ):
             tokens = _listed_tokens(backend) if backend else None
             added = [
                 tokenizers.AddedToken(item["content"], **{key: item[key] for key in _MATCHING if key in item})
@@ -72,11 +75,11 @@ class WordPiece:
             if not (vocab := fetch(VOCAB)):
                 if fetch("config.json"):  # by which transformers finds other files, such as merges.txt
                     return None
-                raise InputError(f"--teacher: {name} has no {VOCAB} or tokenizer.json")
+                raise InputError(f"{teacher.key}: {name} has no {VOCAB} or tokenizer.json")
             tokens = read_vocab(str(vocab))
         ids = {token: number for number, token in enumerate(tokens)}
         if missing := [token for token in names if token not in ids]:
-            raise InputError(f"--teacher: the vocabulary of {name} has no {missing[0]}")
+            raise InputError(f"{teacher.key}: the vocabulary of {name} has no {missing[0]}")
         return cls(tokens, [ids[token] for token in names], normalisation, added)
 
     def tokenizer(self) -> tokenizers.Tokenizer:
