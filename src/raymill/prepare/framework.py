@@ -15,11 +15,12 @@ from raymill.config import Scale
 from raymill.config.loading import validate
 from raymill.console import Meter, time_left
 from raymill.errors import BadRecords, InputError, Interrupted, blame, notify
+from raymill.formats.zips import is_litter
 from raymill.run import lock
 
 
 def scale_of(workers: int, engine: str, device: str) -> Scale:
-    """The options of a command that runs a model."""
+    """Checks the options of a command that runs a model."""
     scale = validate(Scale, {"workers": workers, "engine": engine, "device": device})
     if workers > 1 and engine == "local":
         raise InputError(f"--workers is {workers}, but --engine local is one process")
@@ -49,6 +50,17 @@ def refuse_problems(problems: Sequence[str], skip: bool) -> None:
         for problem in problems[1:]:
             notify(f"bad: {problem}")
         raise InputError(f"{BadRecords(problems)}; --skip-bad leaves such files out")
+
+
+def refuse_unless_empty(output: str) -> None:
+    if storage.is_file(output) or not all(map(is_litter, storage.list_names(output))):
+        raise InputError(f"--output: {output} exists and is not an empty folder")
+
+
+def refuse_unless_shared(output: str, marker: str) -> None:
+    """In a worker. `marker` is a file that the driver has written in `output`."""
+    if not storage.exists(storage.join(output, marker)):
+        raise InputError(f"--output: a worker cannot see {output}; choose a shared folder or a URI")
 
 
 class Preparation(ABC):

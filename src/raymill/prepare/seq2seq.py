@@ -150,13 +150,18 @@ def _pairs(sounds_at: str, scores_at: str | None) -> tuple[list[Recording], list
     return [Recording(sound.name.rpartition(".")[0], sound, scores[name]) for name, sound in paired.items()], lonely
 
 
+def _shards_in(output: str) -> list[DataFile]:
+    files = data_files.list_files(output) if storage.is_folder(output) else []
+    return [file for file in files if tfrecord.has_record_name(file.name)]
+
+
 def _in_splits(recordings: list[Recording], split_file: SplitFile, output: str) -> tuple[list[Recording], list[str]]:
     """The recordings under the name of their split, and a message for each that has none."""
     location, names = split_file.location, split_file.names_of([item.sound.location for item in recordings])
     if not any(names):
         notify(f"{location} is not followed: it lists none of these recordings")
         return recordings, []
-    present = {file.name for file in data_files.list_files(output)} if storage.is_folder(output) else set()
+    present = {file.name for file in _shards_in(output)}
     if any(f"{item.name}.tfrecord" in present for item in recordings):  # runs may rest on them
         notify(f"{location} is not followed: {output} holds unsplit shards; name a new --output to follow it")
         return recordings, []
@@ -169,8 +174,7 @@ def _in_splits(recordings: list[Recording], split_file: SplitFile, output: str) 
 
 def _has_onset_shards(output: str) -> bool:
     """Runs may rest on them, so they are not replaced unless that is asked for."""
-    files = data_files.list_files(output) if storage.is_folder(output) else []
-    for file in (file for file in files if tfrecord.has_record_name(file.name)):
+    for file in _shards_in(output):
         with suppress(InputError, StopIteration), closing(tfrecord.read_records(file.location)) as records:
             if layout := described(tfexample.decode(next(records))):
                 return not layout.whole_notes
@@ -203,8 +207,7 @@ class _Seq2Seq(Preparation):
     def check_output(self) -> None:
         if storage.is_file(self.output):
             raise InputError(f"--output: {self.output} is a file")
-        existing = data_files.list_files(self.output) if storage.exists(self.output) else []
-        self.present = {file.location for file in existing if tfrecord.has_record_name(file.name)}
+        self.present = {file.location for file in _shards_in(self.output)}
         if stray := min(self.present - set(self.shards), default=None):
             raise InputError(f"--output: {stray} is from none of these recordings, and would be trained on with them")
         if foreign := next(filter(_is_foreign, sorted(self.present)), None):

@@ -27,7 +27,7 @@ from raymill.prepare.distill.labelling import Labeller, shard_name
 from raymill.prepare.distill.teacher import TeacherFiles
 from raymill.prepare.distill.tokenizer import TeacherTokenizer
 from raymill.prepare.distill.wordpiece import parse_replacements
-from raymill.prepare.framework import Preparation, map_on_ray, scale_of
+from raymill.prepare.framework import Preparation, map_on_ray, refuse_unless_empty, scale_of
 from raymill.process import allowed_threads
 from raymill.sources.teacher_vectors.dataset import DESCRIPTION, FORMAT, STARTED
 from raymill.sources.teacher_vectors.token_map import ALL, MAP, SEEN, SPECIAL, UNK, TokenMap
@@ -124,9 +124,8 @@ class _Distill(Preparation):
         self.identity = _identity(teacher, options, ids, lengths)
 
     def check_output(self) -> None:
-        names = storage.list_names(self.output) if storage.is_folder(self.output) else []
-        if storage.is_file(self.output) or not (STARTED in names or all(map(zips.is_litter, names))):
-            raise InputError(f"--output: {self.output} exists and is not an empty folder")
+        if not (storage.is_folder(self.output) and STARTED in storage.list_names(self.output)):
+            refuse_unless_empty(self.output)
 
     def begin(self) -> int:
         present, marker = set(storage.list_names(self.output)), storage.join(self.output, STARTED)

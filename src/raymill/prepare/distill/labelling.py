@@ -10,6 +10,7 @@ import pyarrow as pa
 from raymill import storage
 from raymill.errors import InputError
 from raymill.prepare.distill.teacher import OnnxTeacher, Teacher, TeacherFiles, failing
+from raymill.prepare.framework import refuse_unless_shared
 from raymill.sources.teacher_vectors.dataset import STARTED
 from raymill.sources.teacher_vectors.shards import MASK, TARGETS, TEACHER_IDS, is_finite
 
@@ -63,8 +64,7 @@ class Labeller:
     def __init__(
         self, source: TeacherFiles, output: str, dtype: str, batch_size: int, device: str, threads: int
     ) -> None:
-        if not storage.exists(storage.join(output, STARTED)):
-            raise InputError(f"--output: a worker cannot see {output}; choose a shared folder or a URI")
+        refuse_unless_shared(output, STARTED)
         self._output, self._dtype, self._teacher = output, dtype, _open_teacher(source, device, threads)
         self._batch_size = batch_size if self._teacher.batched else 1
         self._threads = ThreadPoolExecutor(self._teacher.threads, "raymill-teacher")

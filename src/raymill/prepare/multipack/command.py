@@ -18,9 +18,8 @@ from raymill.config import Scale
 from raymill.config.causal import hub_name_or_location
 from raymill.data.fingerprints import digest
 from raymill.errors import InputError, needs_extra, notify, refuse_newer
-from raymill.formats import zips
 from raymill.models.causal.codecs.codec import NEUCODEC, describe
-from raymill.prepare.framework import Preparation, map_on_ray, refuse_problems, scale_of
+from raymill.prepare.framework import Preparation, map_on_ray, refuse_problems, refuse_unless_empty, scale_of
 from raymill.prepare.multipack import transcripts as transcript_tables
 from raymill.prepare.multipack.encoding import DESCRIPTION, ShardWriter, stored
 from raymill.prepare.multipack.transcripts import Utterance
@@ -77,8 +76,7 @@ class _Multipack(Preparation):
         names = storage.list_names(self.output) if storage.is_folder(self.output) else []
         before = storage.read_json(storage.join(self.output, DESCRIPTION)) if DESCRIPTION in names else None
         if not (isinstance(before, dict) and "--codec" in before):
-            if storage.is_file(self.output) or not all(map(zips.is_litter, names)):
-                raise InputError(f"--output: {self.output} exists and is not an empty folder")
+            refuse_unless_empty(self.output)
             return
         refuse_newer(self.output, before.get("format", FORMAT), FORMAT)
         if not storage.exists(storage.join(self.output, "neucodec")):

@@ -15,6 +15,7 @@ from raymill.engine import hardware
 from raymill.errors import InputError
 from raymill.formats import zips
 from raymill.models.causal.codecs.codec import MAX_SECONDS, Codec
+from raymill.prepare.framework import refuse_unless_shared
 from raymill.sources.frames import audio
 from raymill.sources.speech_codec import CodecRecord
 
@@ -34,8 +35,7 @@ class ShardWriter:
     """Takes tables of `shard`, `entry` and `sound`, and returns each entry that it tried, with its problem if any."""
 
     def __init__(self, record: CodecRecord, output: str, device: str, threads: int = 0) -> None:
-        if not storage.exists(storage.join(output, DESCRIPTION)):
-            raise InputError(f"--output: a worker cannot see {output}; choose a shared folder or a URI")
+        refuse_unless_shared(output, DESCRIPTION)
         if threads:  # in an actor, whose process is ours
             process.claim()
         self._codec = Codec("--codec", record, hardware.local_device(device))
