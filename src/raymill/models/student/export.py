@@ -59,8 +59,8 @@ class _Graph:
         return output or name
 
     def linear(self, states: str, prefix: str, outputs: slice = slice(None)) -> str:
-        product = self.op("MatMul", states, self.weights[f"{prefix}weight"][outputs].T)
-        return self.op("Add", product, self.weights[f"{prefix}bias"][outputs])
+        matmul = self.op("MatMul", states, self.weights[f"{prefix}weight"][outputs].T)
+        return self.op("Add", matmul, self.weights[f"{prefix}bias"][outputs])
 
     def look_up(self, table: np.ndarray, rows: str) -> str:
         """In int8 each row has its own scale. onnxruntime's one for the table would be set by a few large values."""

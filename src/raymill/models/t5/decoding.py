@@ -92,7 +92,7 @@ def _best_continuations(logits: Tensor, scores: Tensor, count: int) -> tuple[Ten
     return best, places // tokens.shape[1], tokens.gather(1, places % tokens.shape[1])
 
 
-def _beam_search(decoder: _Decoder, start: Tensor, beams: int, max_tokens: int, eos: int) -> list[list[int]]:
+def _beam_search(decoder: _Decoder, start: Tensor, beams: int, max_tokens: int) -> list[list[int]]:
     """For each start token, the sequence with the highest mean log-probability that the search finds.
 
     It equals that of transformers' `generate` at its defaults (`length_penalty=1`, `early_stopping=False`), but each
@@ -108,7 +108,7 @@ def _beam_search(decoder: _Decoder, start: Tensor, beams: int, max_tokens: int, 
         # Twice as many as there are beams, since each beam may end.
         scores, parents, tokens = _best_continuations(decoder.advance(tokens, parents), scores, 2 * beams)
         sequences = torch.cat([sequences.take_along_dim(parents[:, :, None], 1), tokens[:, :, None]], 2)
-        ended = (tokens == eos) | (length == max_tokens)
+        ended = (tokens == EOS) | (length == max_tokens)
         means = (scores / length).masked_fill(~ended, -torch.inf)[:, :beams]
         best, place = means.max(1, keepdim=True)
         challengers = sequences.take_along_dim(place[:, :, None], 1)[:, 0]
@@ -144,5 +144,5 @@ def transcribe(model: Transcriber, frames: np.ndarray, settings: Generate) -> li
         group = torch.tensor(frames[at : at + size], device=device)
         start = torch.full((len(group),), layout.pad, device=device)
         limit = settings.max_tokens or layout.max_tokens
-        found += _beam_search(_Decoder(model, group), start, settings.beams, limit, EOS)
+        found += _beam_search(_Decoder(model, group), start, settings.beams, limit)
     return found

@@ -59,10 +59,10 @@ class RelativeBias(nn.Module):
         return (self.at(behind).masked_fill(behind < 0, -torch.inf) if self.causal else self.at(behind))[None]
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None, rate: float = 0.0) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None, dropout_p: float = 0.0) -> Tensor:
     """Over `[segments, places, heads, size]`. T5 does not scale its scores."""
     heads = (part.transpose(1, 2) for part in (query, key, value))
-    return attend_padded(*heads, scale=1.0, mask=bias, dropout=rate).transpose(1, 2)
+    return attend_padded(*heads, scale=1.0, mask=bias, dropout=dropout_p).transpose(1, 2)
 
 
 class Layer(nn.Module):
@@ -80,7 +80,7 @@ class Layer(nn.Module):
         self.wide_out = _linear(shape.feed_forward, hidden, 1 / shape.feed_forward)
 
     @property
-    def rate(self) -> float:
+    def dropout_p(self) -> float:
         return self.shape.dropout if self.training else 0.0
 
     def heads(self, projected: Tensor) -> Tensor:
@@ -88,13 +88,13 @@ class Layer(nn.Module):
         return projected.unflatten(-1, (-1, self.shape.heads, self.shape.head_size))
 
     def feed_forward(self, hidden: Tensor) -> Tensor:
-        wide = dropout(self.wide_in(self.wide_norm(hidden)).relu(), self.rate)
-        return hidden + dropout(self.wide_out(wide), self.rate)
+        wide = dropout(self.wide_in(self.wide_norm(hidden)).relu(), self.dropout_p)
+        return hidden + dropout(self.wide_out(wide), self.dropout_p)
 
     def forward(self, hidden: Tensor, bias: Tensor) -> Tensor:
         query, key, value = self.heads(self.own_qkv(self.own_norm(hidden))).unbind(-3)
-        seen = attend(query, key, value, bias, self.rate)
-        return self.feed_forward(hidden + dropout(self.own_out(seen.flatten(-2)), self.rate))
+        seen = attend(query, key, value, bias, self.dropout_p)
+        return self.feed_forward(hidden + dropout(self.own_out(seen.flatten(-2)), self.dropout_p))
 
 
 class Attending(Protocol):
@@ -116,9 +116,9 @@ class DecoderLayer(Layer):
 
     def forward(self, hidden: Tensor, bias: Tensor, memory: Tensor, attending: Attending) -> Tensor:  # type: ignore[override]
         seen = attending.to_tokens(self, self.heads(self.own_qkv(self.own_norm(hidden))), bias)
-        hidden = hidden + dropout(self.own_out(seen.flatten(-2)), self.rate)
+        hidden = hidden + dropout(self.own_out(seen.flatten(-2)), self.dropout_p)
         seen = attending.to_frames(self, self.heads(self.cross_q(self.cross_norm(hidden))).squeeze(-3), memory)
-        return self.feed_forward(hidden + dropout(self.cross_out(seen.flatten(-2)), self.rate))
+        return self.feed_forward(hidden + dropout(self.cross_out(seen.flatten(-2)), self.dropout_p))
 
 
 class TeacherForcing:
@@ -133,14 +133,14 @@ class TeacherForcing:
             query, key, value = bucket.unbind(-3)
             width = bucket.shape[1]
             # Padding comes last, where the causal bias hides it.
-            seen.append(attend(query, key, value, bias[..., :width, :width], layer.rate))
+            seen.append(attend(query, key, value, bias[..., :width, :width], layer.dropout_p))
         return self.segments.unpad(seen)
 
     def to_frames(self, layer: DecoderLayer, query: Tensor, memory: Tensor) -> Tensor:
         queries, frames = self.segments.pad(query), layer.heads(layer.cross_kv(memory))
         sizes = [bucket.shape[0] for bucket in queries]
         buckets = zip(queries, *(part.split(sizes) for part in frames.unbind(-3)), strict=True)
-        return self.segments.unpad([attend(query, key, value, None, layer.rate) for query, key, value in buckets])
+        return self.segments.unpad([attend(query, key, value, None, layer.dropout_p) for query, key, value in buckets])
 
 
 def has_projection(shape: Model, layout: FrameLayout) -> bool:
