@@ -44,7 +44,7 @@ def status_of(error: BaseException) -> str:
 
 
 def refuse_newer(location: str, found: int, known: int) -> None:
-    """For a stored file that states the number of its format."""
+    """Refuses a stored file whose format number is above the one that this release knows."""
     if found > known:
         raise InputError(f"{location} has format {found}; it needs a newer raymill")
 

@@ -113,7 +113,7 @@ def _override_value(key: str, text: str) -> Any:
 
 
 def _source(sources: list[Any], name: str, key: str) -> dict[str, Any]:
-    """A mixture's, by its name or its place."""
+    """A mixture's source, by its name or its position."""
     sources[:] = [source if isinstance(source, dict) else {"path": source} for source in sources]
     names = [str(source.get("name") or default_name(source.get("path"))) for source in sources]
     if name not in (choices := [*names, *map(str, range(len(names)))]):

@@ -34,7 +34,7 @@ type Tasks = Callable[[], Iterable[Task | Piece]]
 
 
 def _shown[T](unit: str, results: Iterable[T], count: int, before: int = 0) -> Iterator[T]:
-    """With progress, if they take a while."""
+    """Passes the results on, and shows progress if they take a while."""
     began = time.monotonic()
     with closing(Meter(unit)) as meter:
         for done, result in enumerate(results, 1):
@@ -70,7 +70,7 @@ class Cache:
         self._unsaved = {}
 
     def content_hashes(self, files: Sequence[DataFile]) -> list[str]:
-        """They are kept, so that each file is read for this once."""
+        """The hash of each file. Hashes are saved in the cache, so that a file is hashed once."""
         saved, hashes, due = self._saved_hashes, [], time.monotonic() + _SAVING_SECONDS
         each = _shown("reading files", fingerprints.each_hash(files, self.mapper), len(files))
         for content, file in zip(each, files, strict=True):
@@ -85,7 +85,7 @@ class Cache:
         return hashes
 
     def folder_of(self, contents: dict[str, bytes]) -> str:
-        """One that holds these files."""
+        """A folder in the cache that holds these files. It is written if there is none."""
         hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
         for folder in self._folders(list(hashes.items())):
             files = parts.files_in(folder)
@@ -100,7 +100,7 @@ class Cache:
         return folder
 
     def _note_written(self, hashes: dict[str, dict[str, str]]) -> None:
-        """Of files by name in these folders, which need not be read to know them again."""
+        """Remembers the hashes of files that were just written, by folder and name, so that none is read back."""
         storage.forget_listings()
         with storage.listing_once(self.location):
             files = [(file, hashes[folder].get(file.name)) for folder in hashes for file in parts.files_in(folder)]
@@ -110,7 +110,10 @@ class Cache:
     def index(
         self, key: str, settings: object, tasks: Tasks, files: Sequence[DataFile], size: int
     ) -> tuple[Index, list[str]]:
-        """And the bad records. Only the tasks whose part is not here are run; together, all read `size` bytes."""
+        """The index, and a message for each bad record. Only the tasks whose part is not cached are run.
+
+        All tasks together read `size` bytes, which decides whether they run in parallel.
+        """
         return self._load(key) or self._build(key, settings, tasks, files, size)
 
     def _build(

@@ -36,7 +36,7 @@ class Examples(ABC):
         """One forward pass's input, from decoded examples that come longest first."""
 
     def fetch(self, ids: np.ndarray) -> None:  # noqa: B027
-        """These examples will be read soon: see `Spans.fetch`."""
+        """A hint that these examples will be read soon, so that remote ones can be fetched: see `Spans.fetch`."""
 
     # The engine goes by what follows, as large data has no `lengths` in one piece.
 
@@ -142,11 +142,11 @@ class Joined(Examples):
         return replace(self, parts=[part.map_windows(change, first + own) for part, own in pairs])
 
     def subset(self, ids: np.ndarray) -> Examples:
-        """In the order of the parts."""
+        """The chosen examples, reordered part by part."""
         return Joined([part.subset(own) for part, _, own, _ in self._by_part(ids)])
 
     def sample(self, count: int | None) -> Examples:
-        """From the first parts, each of which is spread over all the data."""
+        """Takes the first parts, as each part is spread over all the data."""
         if count is None or count >= len(self):
             return self
         *whole, last = self.parts[: int(np.searchsorted(self.firsts, count))]

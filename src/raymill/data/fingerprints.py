@@ -59,7 +59,7 @@ def _in_threads(calls: Sequence[Callable[[], str]]) -> Iterator[str]:
 
 
 def each_hash(files: Sequence[DataFile], mapper: Mapper | None = None) -> Iterator[str]:
-    """Of every byte of each file. Threads read them, or for several GiB `mapper`, which may use a whole cluster."""
+    """A hash of each file's whole content. Threads read them, or for several GiB `mapper`, which may be a cluster."""
     stamps, began = {file: stamp(file) for file in files}, time.time_ns()
     found = {file: known[stamps[file]] for file in stamps if stamps[file] in known}
     starts = {file: range(0, file.size or 1, PIECE_BYTES) for file in stamps if file not in found}
@@ -84,7 +84,7 @@ def combined(files: Sequence[DataFile], hashes: Iterable[str]) -> str:
 
 
 def fingerprint(files: Sequence[DataFile]) -> str:
-    """Of relative names, sizes and content."""
+    """A hash of the files' relative names, sizes and content."""
     return combined(files, content_hashes(files))
 
 
@@ -101,7 +101,7 @@ def sampled_fingerprint(files: Sequence[DataFile]) -> str:
 
 
 def model_fingerprint(location: str) -> str:
-    """Of a model's weights and architecture, or of one file. A model card or a note beside them does not count."""
+    """A hash of a model's weights and architecture, or of one file. A model card beside them does not count."""
     files = [file for file in list_files(location) if "/" not in file.name]
     weights = with_suffix(files, (".safetensors", ".bin", ".pt", ".pth"))
     return fingerprint([*(weights or files), *(file for file in files if file.name == "config.json")])

@@ -63,7 +63,7 @@ class Indexer:
 
     @property
     def fingerprint(self) -> str:
-        """Of every file that was scanned or, for a recipe that scans nothing, found."""
+        """A hash of every file that was scanned or, for a recipe that scans nothing, found."""
         stored = self._fingerprint if self.version > 1 else fingerprints.sampled_fingerprint
         scanned = list(self.scanned.values() if self.version > 1 else map(stored, self.scanned))
         return digest(scanned or stored([file for files in self.found.values() for file in files]))
@@ -103,7 +103,7 @@ class Indexer:
         return index
 
     def look_at(self, files: Sequence[DataFile], settings: object, tasks: Tasks, details: object = None) -> Index:
-        """As `scan`, without making the files part of the run's fingerprint."""
+        """Like `scan`, without making the files part of the run's fingerprint."""
         locations = [file.location for file in files]  # the messages about bad records hold them
         content = self.scanned.get(tuple(files)) or self._fingerprint(files)
         key = digest((CACHE_VERSION, content, locations, settings, details))

@@ -35,7 +35,7 @@ class Indexed:
     groups: Callable[[Index], np.ndarray] | None
 
     def no_examples(self) -> Examples:
-        """It packs and collates as any window does, and needs none loaded."""
+        """Empty examples, which pack and collate as any window does, so that none has to be loaded for that."""
         return self.examples(self.index.with_rows(self.index.read([])))
 
     def split(self, indexer: Indexer, fraction: float) -> tuple[Examples, Examples | None]:

@@ -81,7 +81,7 @@ class Loader:
     _ahead: _ReadAhead = field(default_factory=_ReadAhead, init=False)
 
     def fetch(self, steps: range) -> None:
-        """All workers' examples, as those of this node are spread over the same extents."""
+        """Fetches these steps' examples for all workers, as the workers of a node read from the same extents."""
         spans.nodes.set(self.nodes)
         with suppress(InputError):  # `load` reports it
             if rows := [row for step in steps for row in self.plan.rows(step)]:

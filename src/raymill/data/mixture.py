@@ -26,7 +26,7 @@ class Mixture(Joined):
     scored: Sequence[str] | None = None  # the sources that `Recipe.score` can decode, if not all
 
     def sample(self, count: int | None) -> Examples:
-        """From each source by its weight, as far as it has them, and at least one."""
+        """Takes from each source by its weight, as far as it has examples, and at least one."""
         if count is None or count >= len(self):
             return self
         parts, weights = list(self.parts), dict(enumerate(self.weights or list(map(len, self.parts))))
@@ -46,12 +46,12 @@ def _alike(sources: dict[str, Examples]) -> Mixture | None:
 
 
 def sources_of(examples: Examples) -> dict[str, Examples]:
-    """By name. Plain data has an empty one."""
+    """Each source by its name. Data that is no mixture is one source with an empty name."""
     return dict(zip(examples.names, examples.parts, strict=True)) if isinstance(examples, Mixture) else {"": examples}
 
 
 def trained_on(examples: Examples) -> Examples:
-    """Without the sources that only validate."""
+    """The examples without the sources of weight 0, which only validate."""
     if isinstance(examples, Mixture) and examples.weights:
         return Joined([part for part, weight in zip(examples.parts, examples.weights, strict=True) if weight])
     return examples
@@ -87,13 +87,13 @@ class _Source:
         return np.append(firsts, self.plan.rows_per_epoch), np.append(0, np.cumsum(self.plan.window_tokens[numbers]))
 
     def about(self, time: float) -> float:
-        """How many of its rows come before that time, if the rows of a window were alike. It builds none."""
+        """An estimate of `count` that takes the rows of a window to be alike, and so builds no window."""
         epoch, share = divmod(time * self.pace, 1)
         rows, tokens = self._windows(int(epoch))
         return float(epoch * self.plan.rows_per_epoch + np.interp(share * tokens[-1], tokens, rows))
 
     def times(self, start: int, stop: int) -> Iterator[np.ndarray]:
-        """Of these rows, which are numbered on through its epochs."""
+        """The clock's time at the middle of each of these rows. Rows are numbered on through the source's epochs."""
         while start < stop:
             epoch, row = divmod(start, self.plan.rows_per_epoch)
             rows, tokens = self._windows(epoch)
@@ -114,7 +114,7 @@ class _Source:
             reach *= 4
 
     def rows(self, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Each with its epoch."""
+        """Each of these rows as its epoch and its example numbers."""
         size = self.plan.rows_per_epoch
         for epoch in range(start // size, -(-stop // size)):
             for row in self.plan.between(epoch, max(0, start - epoch * size), min(size, stop - epoch * size)):
@@ -154,7 +154,7 @@ class MixturePlan(Steps):
         return self._tokens
 
     def salt(self, step: int) -> int:
-        """One for the whole run, which the mixture varies by each source's own epoch."""
+        """One salt serves the whole run, as `Joined.read` varies it by each source's own epoch."""
         return super().salt(0)
 
     def between(self, epoch: int, start: int, stop: int) -> list[np.ndarray]:
@@ -166,7 +166,7 @@ class MixturePlan(Steps):
         return lru_cache(4)(self._merged)
 
     def _time_of(self, row: int) -> float:
-        """About when it comes."""
+        """About the clock's time at which this row comes, by bisection."""
         early, late = 0.0, 2.0 + 2 * row / self.rows_per_epoch
         while (late - early) * self.rows_per_epoch > 1 and early < (time := (early + late) / 2) < late:
             before = sum(source.about(time) for source in self._sources.values()) <= row

@@ -79,7 +79,7 @@ def _begin_alike(passes: Sequence[Arrays]) -> bool:
 
 
 def merged(arrays: Arrays) -> Arrays:
-    """One pass, with its examples in the order that they have."""
+    """One pass with its shared prefixes merged. Its examples keep their order."""
     examples = _examples(arrays)
     return _laid_out(examples, _shared(examples))
 

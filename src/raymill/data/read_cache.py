@@ -32,7 +32,7 @@ _trimming = threading.Lock()
 
 
 def limit() -> int:
-    """In bytes."""
+    """The most bytes that the cache may hold."""
     with blame(f"{VARIABLE} should be a number", ValueError, OverflowError):
         return int(float(os.environ.get(VARIABLE) or _DEFAULT_GB) * 2**30)
 

@@ -62,7 +62,7 @@ class Records:
 
 @dataclass(frozen=True)
 class RecordFiles:
-    """Of each part of an index: its file's name, and where that can be read."""
+    """The file behind each part of an index: its name, and where it or its unpacked copy can be read."""
 
     names: list[str]
     locations: list[str]

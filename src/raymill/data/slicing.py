@@ -15,7 +15,7 @@ def _cuts(file: DataFile, columns: Sequence[str], _: str) -> Part:
 
 
 def slices(indexer: Indexer, files: Sequence[DataFile], columns: Sequence[str] = ()) -> list[list[tables.Slice]]:
-    """Of each file. A large one may have to be walked from end to end, so that is a cached task of its own."""
+    """The slices of each file. Cutting a large one may mean reading all of it, so that is a cached task."""
     large = [file for file in files if file.size > tables.SLICE_BYTES]
     tasks = [Piece(partial(_cuts, file, columns), [file.location]) for file in large]
     notes = indexer.look_at(large, ("slices", columns, tables.SLICE_BYTES), lambda: tasks).notes if large else []

@@ -21,7 +21,7 @@ nodes = ContextVar("nodes", default=1)
 
 
 def _grouped(values: np.ndarray) -> Iterator[np.ndarray]:
-    """The places of each value."""
+    """The positions of each distinct value, in the order of the values."""
     order = np.argsort(values, kind="stable")
     bounds = [0, *(np.flatnonzero(np.diff(values[order])) + 1).tolist(), len(values)]
     return (order[start:stop] for start, stop in pairwise(bounds) if stop)
@@ -42,7 +42,7 @@ class Spans:
 
     @cached_property
     def _kept(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The extents, if the node's cache can hold them all: else it would drop each before its last use."""
+        """The extents to keep in the node's cache. None if they do not all fit, as each would be dropped too early."""
         if not (self.version and self._is_remote(self.file)):
             return None
         gap = min(REQUEST_BYTES, 32 * self.size.mean())
@@ -80,7 +80,7 @@ class Spans:
         return contents
 
     def _read(self, ids: np.ndarray) -> Iterator[tuple[np.ndarray, list[bytes]]]:
-        """Some places in `ids` at a time, with their contents."""
+        """Yields some positions in `ids` at a time, with their contents."""
         file, offset, size = self.file[ids], self.offset[ids], self.size[ids]
 
         def ranges(slots: np.ndarray, start: int = 0) -> list[tuple[int, int]]:

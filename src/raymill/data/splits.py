@@ -91,7 +91,7 @@ def _apart(indexer: Indexer, train: Files, val: Files) -> Files:
 
 
 def _refuse_shared(indexer: Indexer, earlier: Files, own: Files) -> None:
-    """Among the sources of a mixture."""
+    """Refuses a file that is in two sources of a mixture."""
     assert indexer.split
     train, val = indexer.split
     if shared := (set(own) - set(_apart(indexer, own, earlier))) | (set(train) - set(_apart(indexer, train, val))):

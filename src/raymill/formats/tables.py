@@ -245,7 +245,10 @@ def _walker(ending: str, columns: Sequence[str]) -> Any:
 
 
 def cuts(location: str, size: int, columns: Sequence[str] = ()) -> Iterator[Cut]:
-    """By the file's ending. The `columns` that are looked for tell a spreadsheet's header from a title above it."""
+    """Where a file is cut into slices. Its ending decides its format.
+
+    The `columns` that are looked for tell a spreadsheet's header from a title above it.
+    """
     ending = "." + location.lower().rpartition(".")[2]
     if ending in LINES:
         with storage.open_input(location) as file:

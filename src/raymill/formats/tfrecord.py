@@ -172,7 +172,7 @@ def _guess(file: pa.NativeFile, short: int, piece: tuple[int, int]) -> _Found | 
 
 
 def locate_records(location: str) -> tuple[np.ndarray, np.ndarray]:
-    """From a plain file's headers alone: each record's offset and then the file's size; and each content's CRC."""
+    """Each record's offset, and last the file's size; and each content's CRC. It reads only a plain file's headers."""
     short, bounds, crcs = _REMOTE_SHORT if storage.is_remote(location) else _SHORT, array("q", [0]), array("I")
     with storage.open_input(location) as file, blame(location, OSError):
         count = min(_MOST_PIECES, max(1, file.size() // PIECE_BYTES))

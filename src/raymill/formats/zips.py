@@ -90,7 +90,7 @@ def unpack(raw: bytes, stored_size: int, size: int, crc: int) -> bytes:
 
 
 def unpack_entry(raw: bytes, entry: Entry) -> bytes:
-    """As `unpack`, and the entry's own header must bear out its name."""
+    """Like `unpack`, but also checks that the entry's own header has its name."""
     content = unpack(raw, entry.stored_size, entry.size, entry.crc)
     name_length = _LOCAL_HEADER.unpack_from(raw)[3]
     if _decoded(raw[_LOCAL_HEADER.size : _LOCAL_HEADER.size + name_length]) != entry.name:

@@ -58,7 +58,7 @@ def refuse_unless_empty(output: str) -> None:
 
 
 def refuse_unless_shared(output: str, marker: str) -> None:
-    """In a worker. `marker` is a file that the driver has written in `output`."""
+    """Checks that a worker sees `marker`, a file that the driver has written in `output`."""
     if not storage.exists(storage.join(output, marker)):
         raise InputError(f"--output: a worker cannot see {output}; choose a shared folder or a URI")
 

@@ -17,7 +17,7 @@ _SPLITS = ("train", "validation", "test")
 
 
 def stem(name: str) -> str:
-    """Without extension, and without regard to case or to how the file system spells an accent."""
+    """A name without its ending, and without regard to case or to how the file system spells an accent."""
     return unicodedata.normalize("NFC", name.rpartition(".")[0]).casefold()
 
 
@@ -55,7 +55,7 @@ class SplitFile:
 
     @classmethod
     def near(cls, files: Sequence[str]) -> "SplitFile | None":
-        """Beside these recordings, or above their folders, which in MAESTRO are years."""
+        """The split file beside these recordings, or above their folders, which in MAESTRO are years."""
         folders = set(map(storage.parent, files))
         found = [
             cls(storage.join(folder, name), _read(storage.join(folder, name)))
@@ -69,7 +69,7 @@ class SplitFile:
         return found[0] if found else None
 
     def names_of(self, recordings: Sequence[str]) -> list[str | None]:
-        """As they are listed. A recording may have another ending, or have been moved out of its year's folder."""
+        """Each recording's listed name. Its file may have another ending, or lie outside its year's folder."""
         years, by_file = {name.rpartition("/")[0] for name in self.listed}, defaultdict[str, list[str]](list)
         for name in self.listed:
             by_file[name.rpartition("/")[2]].append(name)

@@ -176,7 +176,7 @@ def _find(indexer: Indexer, sets: dict[str, Found], key: str, location: str) -> 
 
 
 def _source(indexer: Indexer, data: Data) -> tuple[Examples, Examples | None, Found, int]:
-    """Its training and validation texts, its files, and the width of its vectors."""
+    """One source's training and validation texts, its files, and the width of its vectors."""
     sets: dict[str, Found] = {}
     files, val_files = splits.choose(indexer, data, partial(_find, indexer, sets))
     texts, width = index_texts(indexer, found := sets["data.path"].only(files))

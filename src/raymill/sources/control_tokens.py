@@ -59,7 +59,7 @@ class ControlTokens:
         return [self.escape(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
 
     def ids(self, texts: Iterable[str], following: bool = False) -> dict[str, bytes]:
-        """Of each distinct text, as int32. What was escaped is spelt out."""
+        """The tokens of each distinct text, as int32. An escaped control token is tokenized as ordinary text."""
         encoder, distinct = self._encoder, list(set(texts))
         firsts = (encoder.following if following else encoder.packed)([text.partition(BREAK)[0] for text in distinct])
         return {

@@ -86,7 +86,7 @@ def _stem(file: DataFile) -> str:
 
 
 def _unpacked(indexer: Indexer, files: list[DataFile]) -> list[DataFile]:
-    """With archives opened, but none that may be the source of what lies beside it."""
+    """The files, with archives replaced by their content. One that was unpacked beside itself stays closed."""
     readable = [file for file in with_suffix(files, _READ) if not _named([file], *NOTES)]
     stems = set(map(_stem, readable))
     chosen = [
@@ -100,7 +100,7 @@ def _unpacked(indexer: Indexer, files: list[DataFile]) -> list[DataFile]:
 
 
 def _has_examples(file: DataFile, columns: Columns) -> bool | None:
-    """By its first records. None if it has none that can be read."""
+    """Whether a file's first records look like examples. None if it has none that can be read."""
     with suppress(InputError):
         if first := list(islice(sound_records([file], columns.names), _LOOKED_AT)):
             return any(columns.shape(record) or "input_ids" in record for record in first)
@@ -147,13 +147,14 @@ def find(indexer: Indexer, key: str, location: str, data: Data, preferred: Kind)
     files, columns, old = indexer.find(key, location, ("",)), Columns.of(data), indexer.version < 3
     records, names = with_suffix(files, _ALWAYS_DATA), [data.path_column, "input_ids", *columns.names]
     first = first_record(records, names)
-    # By the first record too, so that a speech corpus without its zips is not read as text.
+    # Speech is known by the first record too, so that a speech corpus without its zips is not read as text.
     zips = with_suffix(speech_corpus.shards(files), (".zip",))
     described = records or old or _named(files, "prepare.json")  # an unfinished `prepare` has no tables yet
     by_names = preferred == "records" and ((zips and described) or data.path_column in first)
     if by_names or (indexer.version > 1 and data.path_column in first and data.text_column not in first):
         return _speech(key, files, data.locales)
     files = files if old else _unpacked(indexer, files)
+    # The kinds are tried from the surest sign to the vaguest: DadaGP's metadata, Arrow files of ids, tables, text.
     may_be_songs = preferred == "songs" or (indexer.version > 1 and not records)
     if may_be_songs and _named(files, songs.METADATA):
         return _dadagp(indexer, key, files, data.genres)
@@ -163,6 +164,7 @@ def find(indexer: Indexer, key: str, location: str, data: Data, preferred: Kind)
     shards = pretokenized.shards(files) if preferred == "songs" or not (records or plain) else []
     if "input_ids" in first_record(shards, ["input_ids"]):
         return Found("ids", *by_name(indexer, shards))
+    # JSON files of songs, which the tables must not take.
     lists = [file for file in with_suffix(files, (".json",)) if preferred == "songs" and not _named([file], *_NOT_DATA)]
     if not (old or data.extend_tokenizer or any(_holds_events(file, data.text_column) for file in lists)):
         lists = []

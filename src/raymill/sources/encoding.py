@@ -80,7 +80,7 @@ class Encoder:
 
     @classmethod
     def saved(cls, folder: Path) -> "Encoder":
-        """From raymill's own files. Only chats need transformers, which takes seconds over many added tokens."""
+        """Loads a tokenizer that raymill saved. transformers, which can take seconds, is loaded only for chats."""
 
         def whole() -> Any:
             from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import torch

@@ -55,7 +55,7 @@ def listed(record: dict[str, Any], column: str) -> list[Any]:
 
 
 def chat_of(record: dict[str, Any], asked: list[Any], answers: list[Any]) -> Chat:
-    """Of the assistant's turns, those among the `answers` are learnt."""
+    """A record's messages as a `Chat`. The assistant's turns among `answers` are learnt, and not those in `asked`."""
     tools = [_decoded(tool, "tools") for tool in listed(record, "tools") or listed(record, "functions")]
     options = _decoded(record.get("chat_template_kwargs"), "chat_template_kwargs") or {}
     if not all(isinstance(value, dict) for value in (*tools, options)):
@@ -89,7 +89,7 @@ def _untyped(tool: Message) -> Message:
 
 
 def _message(raw: Any, numbers: Iterator[int]) -> tuple[Message, bool]:
-    """And whether it may be learnt."""
+    """The message in OpenAI's form, and whether its weight lets it be learnt."""
     if not isinstance(raw, dict):
         raise InputError(f"should be a JSON object with `role` and `content`, not {raw!r:.40}")
     raw = {key: value for key, value in raw.items() if value is not None}

@@ -89,7 +89,7 @@ def _parsed(record: dict[str, Any], columns: Columns) -> list[Any]:
 
 
 def unread(record: dict[str, Any], columns: Columns) -> list[str]:
-    """As `Columns.unread`."""
+    """A preference's keys that have no effect on its examples."""
     prompt = "input" if _has(record, _OPENAI_SIDES) else _prompt_column(record, columns) or "prompt"
     others = Columns(prompt=prompt, completion="chosen").unread(record | {"chosen": ""})
     return [key for key in others if key not in COLUMNS]

@@ -32,7 +32,7 @@ class IdSettings:
 
 
 def shards(files: Sequence[DataFile]) -> list[DataFile]:
-    """In a folder with a state.json, only those that it names: `datasets` leaves its own caches beside them."""
+    """The Arrow files. Beside a state.json only those that it names, as `datasets` leaves its own caches there."""
     states = [file.location for file in files if storage.name(file.name) == "state.json"]
     states = states if with_suffix(files, (".arrow",)) else []
     described = set(map(storage.parent, states))
@@ -98,7 +98,7 @@ def _all_labelled(chunk: tables.Record | tables.Batch, settings: IdSettings) -> 
 
 
 def _rows(piece: tables.Slice, settings: IdSettings, writer: TokenWriter) -> Iterator[tuple[int, tables.Record]]:
-    """Those that are left when whole batches have gone to `writer`."""
+    """Writes the batches that need no look at each row straight to `writer`, and yields the rows of the others."""
     for first, chunk in piece.chunks(_COLUMNS):
         if whole := _all_labelled(chunk, settings):
             writer.add_many(*whole, first)

@@ -24,7 +24,7 @@ _UNDECODED = {"path", "name", "record", "bytes"}  # all that `read_zips` and `re
 
 
 def _plain(value: Any) -> Any:
-    """As JSON holds it, whatever types Ray gave the row's block. A TFRecord's string is a list of one."""
+    """A value as JSON would hold it, whatever types Ray gave it. A TFRecord's string comes as a list of one."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, bytes):  # what is not UTF-8 is refused where it is read as text

@@ -167,7 +167,7 @@ def _exchange(prompt: str | list[Any], completion: str | list[Any]) -> tuple[lis
 
 
 def _has_history(record: dict[str, Any]) -> bool:
-    """Beside a pair, a column of that name may hold anything."""
+    """Whether `history` is a list. Beside a pair, a column of that name may hold anything."""
     value = record.get("history")
     return isinstance(value, list) or (isinstance(value, str) and value.startswith("["))
 

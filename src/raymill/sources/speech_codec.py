@@ -31,7 +31,7 @@ def _recorded(table: DataFile) -> CodecRecord | None:
 
 
 def recorded(files: Sequence[DataFile]) -> CodecRecord | None:
-    """With the codebooks that all of the corpus has."""
+    """The corpus's codec, if it names one, with as many codebooks as all of its tables have."""
     chosen = with_suffix(files, tables.SUFFIXES)
     found = {table: own for table, own in zip(chosen, storage.in_threads(_recorded, chosen), strict=True) if own}
     if len(owners := {record: table for table, record in found.items()}) > 1:

@@ -164,7 +164,7 @@ class Song:
         return role.kind in self.parameters or role.kind in _FOLLOWS[self.last]
 
     def invites(self, role: Role) -> bool:
-        """And whether that leaves nothing for a reader to mend, such as two notes on one string."""
+        """Whether it `accepts` the event, and the result needs no mending, as two notes on one string would."""
         if self.needs_parameter or not self.accepts(role):
             return role.kind in self.parameters
         if role.kind == "note":

@@ -76,7 +76,7 @@ class _Score:
 
 
 def _effects(events: Sequence[tablature.Event], start: int) -> set[str]:
-    """Of the note before `start`."""
+    """The effects of the note before `start`."""
     roles = takewhile(
         lambda role: role.kind in ("nfx", *PARAMETERS), (events[at].role for at in range(start, len(events)))
     )

@@ -51,7 +51,7 @@ def _holds(text: str, part: str) -> bool:
 
 @lru_cache(4)
 def _compiled(source: str) -> Any:
-    """In transformers' sandbox. Its checks of `message.role` or `loop.first` take most of a rendering's time."""
+    """The template in transformers' sandbox, with a shortcut past its slow checks of `message.role` and the like."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     with blame("the chat template is not valid Jinja; set model.chat_template", TemplateError):
@@ -84,7 +84,7 @@ class Template:
             self._variables["strftime_now"] = date.fromisoformat(today).strftime
 
     def render(self, messages: list[Message], prompting: bool, chat: Chat | None = None) -> str:
-        """With the tools and options of `chat`."""
+        """The messages as text, with the tools and options of `chat`. `prompting` adds the generation prompt."""
         tools, options = (chat.tools, chat.options) if chat else (None, {})
         variables = (
             self._variables | options | {"messages": messages, "tools": tools, "add_generation_prompt": prompting}

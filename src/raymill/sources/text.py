@@ -93,7 +93,7 @@ def _plain_ids(texts: list[str], settings: TextSettings) -> list[list[int]]:
 
 
 def _texts(item: Item) -> list[str]:
-    """Of the item's examples that cannot be split."""
+    """The text of each of the item's examples that has to fit the context whole. Plain text is split instead."""
     if isinstance(item, list):
         return ["".join(chain.from_iterable(thread)) for thread in item]
     return [] if isinstance(item, str) else ["".join(item) if isinstance(item, Pair) else item.text]
@@ -130,7 +130,7 @@ def _batches(
 
 
 def _examples(kind: type, items: list[Any], settings: TextSettings) -> list[list[np.ndarray]]:
-    """Of each item, all of one kind. Only a chat can give several."""
+    """The examples of each item, all of which are of this `kind`. Only a chat can give several."""
     encoder = load_encoder(settings.assets)
     if kind is list:
         return load_labeller(settings.assets, settings.today).examples(items)

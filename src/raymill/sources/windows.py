@@ -85,7 +85,7 @@ class Stream:
             slots, starts, sizes = slots[more], (starts + taken)[more], (sizes - taken)[more]
 
     def read(self, starts: np.ndarray, sizes: np.ndarray, block: int = _FEWEST_FETCHED) -> list[np.ndarray]:
-        """From a store, whole blocks of this many tokens are fetched."""
+        """The tokens from each start. From an object store, whole blocks of `block` tokens are fetched."""
         contents = [b""] * len(starts)
         for slots, spans in self._spans(starts, sizes, block):
             for slot, content in zip(slots.tolist(), spans.read(np.arange(len(slots))), strict=True):

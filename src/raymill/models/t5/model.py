@@ -60,7 +60,7 @@ class RelativeBias(nn.Module):
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None, dropout_p: float = 0.0) -> Tensor:
-    """Over `[segments, places, heads, size]`. T5 does not scale its scores."""
+    """Attention over `[segments, places, heads, size]`. T5 does not scale its scores."""
     heads = (part.transpose(1, 2) for part in (query, key, value))
     return attend_padded(*heads, scale=1.0, mask=bias, dropout=dropout_p).transpose(1, 2)
 

@@ -23,7 +23,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 @dataclass(frozen=True)
 class Origin:
-    """Its fields are keys of dataset.json. Data that `prepare` did not write has none of them."""
+    """What dataset.json says of the teacher. Data that `prepare` did not write has none of these keys."""
 
     teacher: str | None = None
     teacher_layer: int | None = None

@@ -109,7 +109,7 @@ class TeacherFiles:
         raise InputError(f"{self.key}: found none of {', '.join(names)} in a folder or hub model named {self.name}")
 
     def weights(self) -> list[Path]:
-        """All files with its tensors. An index of shards, or a graph with external data, fits many teachers."""
+        """All files that hold its tensors. The first may be only an index of shards, or a graph with external data."""
         first, fetch = self.files()
         if first.suffix != ".json":
             return [first, *sorted(first.parent.glob(f"{glob.escape(first.name)}[._]data"))]

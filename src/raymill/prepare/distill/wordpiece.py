@@ -83,7 +83,7 @@ class WordPiece:
         return cls(tokens, [ids[token] for token in names], normalisation, added)
 
     def tokenizer(self) -> tokenizers.Tokenizer:
-        """It adds no special tokens, and reads none: `[SEP]` in a text is text."""
+        """A tokenizer that adds no special tokens, and reads none: `[SEP]` in a text is text."""
         vocab, wanted = {token: number for number, token in enumerate(self.tokens)}, self.normalisation
         backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocab, unk_token=self.tokens[self.special[1]]))
         bert = normalizers.BertNormalizer(True, wanted.split_chinese, wanted.strip_accents, wanted.lowercase)

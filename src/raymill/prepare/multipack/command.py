@@ -118,7 +118,7 @@ class _Multipack(Preparation):
         return sum(counts)
 
     def _withdraw(self) -> None:
-        """Without its tables a corpus cannot be trained on, so none is ever read half updated."""
+        """Deletes the tables. A corpus cannot be trained on without them, so it is never read half updated."""
         for split in _SPLITS:
             storage.delete(self._table(split))
 

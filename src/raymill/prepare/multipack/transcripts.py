@@ -36,7 +36,7 @@ class Utterance:
 
 
 def _parts(path: str) -> list[str]:
-    """Without regard to how the file system spells an accent."""
+    """A path's folders and name, without regard to how the file system spells an accent."""
     return posixpath.normpath(unicodedata.normalize("NFC", path).replace("\\", "/")).split("/")
 
 
@@ -56,7 +56,10 @@ class _Recordings:
             self._by_name[name.rpartition(".")[0]].append(file)
 
     def find(self, path: str, table: DataFile) -> tuple[DataFile, tuple[int, int]]:
-        """With its fit: by where the path starts if it is whole, and else by how many of its folders are right."""
+        """The recording that a row's path means, and how well the path fits it, in case two rows claim it.
+
+        An exact path fits best. Others rank by how many of their folders are right.
+        """
         folder, parts = "/".join(_parts(table.location)[:-1]), _parts(path)
         for rank, start in ((2, f"{folder}/"), (2, ""), (1, self._root)):
             if file := self._by_path.get("/".join(_parts(start + path))):
@@ -79,7 +82,7 @@ class _Recordings:
 
 
 def _transcripts_among(files: Sequence[DataFile]) -> list[DataFile]:
-    """Without the notes on a data set. Of Common Voice's tables, its splits, or else the validated clips."""
+    """Leaves out the notes on a data set. Of Common Voice's tables it keeps the splits, or else validated.tsv."""
     locations = {file.location for file in files}
 
     def is_other(file: DataFile) -> bool:
@@ -95,7 +98,7 @@ def _transcripts_among(files: Sequence[DataFile]) -> list[DataFile]:
 
 
 def find_tables(locations: Sequence[str], output: str) -> list[DataFile]:
-    """Named from the folder that they have in common. `output` may lie among them."""
+    """The tables at these locations, named from their common folder. Those under `output` are left out."""
     found = set[DataFile]()
     for location in locations:
         listed = list_files(location)

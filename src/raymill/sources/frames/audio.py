@@ -111,7 +111,7 @@ def _mel_filters(bins: int, rate: int, fft: int) -> np.ndarray:
 
 
 def _window(samples: np.ndarray, start: int, stop: int) -> np.ndarray:
-    """With silence before and after the recording."""
+    """The samples from `start` to `stop`, with silence before and after the recording."""
     window = np.zeros(stop - start, np.float32)
     inside = samples[max(start, 0) : stop]
     window[max(-start, 0) :][: len(inside)] = inside

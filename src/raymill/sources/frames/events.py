@@ -28,7 +28,7 @@ def vocab_size(frames: int) -> int:
 
 
 def to_labels(notes: np.ndarray, frames: int, count: int) -> list[np.ndarray]:
-    """For each of `count` segments. A note that ends as its key is struck again has no offset token."""
+    """The tokens of each of `count` segments. A note that ends as its key is struck again has no offset token."""
     strikes = {
         (round(start * FRAME_RATE), int(pitch) - LOWEST_PITCH): (round(end * FRAME_RATE), int(velocity))
         for start, end, pitch, velocity in notes[np.argsort(notes[:, 1], kind="stable")].tolist()

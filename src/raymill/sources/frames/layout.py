@@ -47,7 +47,7 @@ class FrameLayout:
 
     @property
     def max_tokens(self) -> int:
-        """Of a decoded segment, by default. Lifting the pedal can end a note on each key that it has held."""
+        """The default limit on a decoded segment. Lifting the pedal can end a note on each key that it has held."""
         return 2 * self.frames + (2 * notes.KEYS if self.whole_notes else 0)
 
     def onsets(self, tokens: events.Tokens) -> np.ndarray:
@@ -58,7 +58,7 @@ class FrameLayout:
         return f"{self.frames} frames of {self.bins} {self.features} bins, for {self.tokens:,} tokens{labels}"
 
     def as_json(self, **more: Any) -> bytes:
-        """In the oldest format that holds it, since `prepare` redoes a shard whose description differs."""
+        """It uses the oldest format that holds it, since `prepare` redoes a shard whose description differs."""
         values = {"format": FORMAT if self.whole_notes else 1, **asdict(self), **more}
         if not self.whole_notes:
             del values["whole_notes"]

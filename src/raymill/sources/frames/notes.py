@@ -66,7 +66,7 @@ def count_matches(reference: np.ndarray, estimate: np.ndarray) -> int:
 
 
 def scores(matches: float, reference: float, estimate: float) -> dict[str, float]:
-    """From counts of notes. As in mir_eval, a share of no notes is 0."""
+    """F1, precision and recall from counts of notes. As in mir_eval, a share of no notes is 0."""
     return {
         "note_f1": 2 * matches / max(1, reference + estimate),
         "precision": matches / max(1, estimate),

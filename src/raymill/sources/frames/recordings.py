@@ -24,7 +24,7 @@ class Recording:
     weight: float  # its share of its source's recordings
 
     def notes(self) -> np.ndarray:
-        """As its MIDI file has them, not rounded to frames."""
+        """Its notes as its MIDI file has them, not rounded to frames."""
         place = _place(self.segments, self.ids[0])
         assert place
         return np.frombuffer(place.notes, "<f8").reshape(-1, 4)
@@ -74,7 +74,7 @@ def _whole(segments: Examples) -> list[Recording]:
 
 
 class Recordings(Examples):
-    """Those of `prepare` whose segments are all there."""
+    """The recordings that `prepare` wrote, as far as all their segments are among the given ones."""
 
     def __init__(self, segments: Examples) -> None:
         self.found = [recording for source in sources_of(segments).values() for recording in _whole(source)]

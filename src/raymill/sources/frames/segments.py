@@ -69,7 +69,7 @@ def decoder_for(layout: FrameLayout, data: Data) -> Decoder:
 
 
 def find_layout(records: Records, data: Data, known: FrameLayout | None) -> FrameLayout:
-    """That of most of these records, so that an error names the odd one and not the others."""
+    """The layout that most of these records have, so that an error names the odd one and not the others."""
     sample = np.arange(len(records))
     found = [layout for ids in in_reads(sample) for layout in records.attempt(ids, partial(_implied, data, known))]
     layouts = Counter(layout for layout in found if isinstance(layout, FrameLayout))

@@ -143,7 +143,7 @@ def _texts(runs: list[list[str]], width: int, index: Index) -> Texts:
 
 
 def index_texts(indexer: Indexer, found: Found) -> tuple[Indexed, int]:
-    """And the width of their vectors. They are split by content, so that a repeated text is not on both sides."""
+    """The texts, and the width of their vectors. They are split by content, so that no text is on both sides."""
     key, location, listed, token_map = found
     bare_map = replace(token_map, tokens=None)  # each task gets a copy, and needs only the ids
     counts = dict(listed)

@@ -36,7 +36,7 @@ class TokenMap:
 
     @property
     def size(self) -> int:
-        """Of the student's vocabulary."""
+        """The size of the student's vocabulary."""
         return int(self.ids.max()) + 1
 
     @property
