@@ -21,7 +21,6 @@ from flaky_s3 import Fault, serve
 from support import assert_same_curve, run_command, write_config
 
 import raymill
-from raymill import storage
 from raymill.demos import distill as distill_demo
 from raymill.demos import seq2seq as seq2seq_demo
 from raymill.formats import tfrecord
@@ -39,7 +38,7 @@ def server():
     with (
         serve() as (store, port),
         mock.patch.dict(os.environ, env := s3_environment(port)),
-        mock.patch.object(storage, "_RETRY_WAITS", (0, 0)),
+        mock.patch("raymill.stores._RETRY_WAITS", (0, 0)),
         mock.patch.object(ownership, "_BEAT_SECONDS", 0.2),
     ):
         yield store, boto3.client("s3", endpoint_url=env["AWS_ENDPOINT_URL"])
