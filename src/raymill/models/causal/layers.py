@@ -28,11 +28,11 @@ def _rotary_attention(layer: Any, hidden_states: Tensor, **kwargs: Any) -> tuple
     query, key, value = (project(hidden_states).unflatten(-1, (-1, layer.head_dim)) for project in projections)
     if hasattr(layer, "q_norm"):
         query, key = layer.q_norm(query), layer.k_norm(key)
-    heads = (part.transpose(1, 2) for part in (rotate(query, *angles), rotate(key, *angles), value))
+    query, key, value = (part.transpose(1, 2) for part in (rotate(query, *angles), rotate(key, *angles), value))
     mistral = layer.config.model_type in ("mistral", "mixtral")  # their window is the same in all layers
     window = getattr(layer.config if mistral else layer, "sliding_window", None)
     options = {"scaling": layer.scaling, "dropout": layer.attention_dropout * layer.training, "sliding_window": window}
-    result, _ = packed_attention(layer, *heads, None, segments=kwargs["segments"], **options)
+    result, _ = packed_attention(layer, query, key, value, None, segments=kwargs["segments"], **options)
     return layer.o_proj(result.flatten(2)), None
 
 
