@@ -86,7 +86,7 @@ class Pretrained(Model):
 
 class Data(config.Data):
     max_length: Annotated[int, Field(ge=2)]
-    """The tokens of a row."""
+    """The tokens of one pack of examples, or of one window of text."""
     text_column: str = "text"
     """The column that holds plain text."""
     prompt_column: str = "prompt"

@@ -153,9 +153,9 @@ class Train(Section):
     max_steps_per_epoch: PositiveInt | None = None
     """End each epoch after this many steps."""
     batch_size: PositiveInt = 8
-    """Rows per optimizer step, over all workers."""
+    """The examples of an optimizer step, over all workers; where examples are packed, the packs."""
     micro_batch_size: PositiveInt | None = None
-    """The most rows of a forward pass; by default as many as fit. Only dropout's masks depend on it."""
+    """The most examples or packs in a forward pass; by default as many as fit. Only dropout's masks depend on it."""
     lr: PositiveFloat = 1e-4
     """The peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -183,7 +183,7 @@ class Train(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the arithmetic; trained weights are fp32. `auto`: fp32 on CPU, bf16 on CUDA, fp16 on cards without it."""
     gradient_checkpointing: bool | None = None
-    """Recompute each layer in the backward pass, to save memory; by default only where one row does not fit without."""
+    """Recompute each layer in the backward pass, to save memory; by default only where nothing fits without."""
     deterministic: bool = False
     """The same bits from run to run on CUDA too, at the cost of speed."""
     compile: bool | None = None

@@ -2,6 +2,7 @@
 
 import io
 import math
+import threading
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ _DRUMS = 9
 _DEFAULT_BPM, _TICKS_PER_BEAT = 120, 500
 _SET_TEMPO = 0x51
 _SUSTAIN, _PRESSED = 64, 64  # the pedal's controller, and the least value at which it is down
+_PATCHING = threading.Lock()  # two threads that patched mido at once would leave it patched
 _SHORTEST = 0.001  # mir_eval refuses a note without length
 
 
@@ -36,7 +38,7 @@ def _parse(mido: Any, content: bytes) -> Any:
     def only_tempo(kind: int, data: list[int], delta: int = 0) -> Any:
         return build(kind, data, delta) if kind == _SET_TEMPO else mido.MetaMessage("text", time=delta)
 
-    with mock.patch("mido.midifiles.midifiles.build_meta_message", only_tempo):
+    with _PATCHING, mock.patch("mido.midifiles.midifiles.build_meta_message", only_tempo):
         return mido.MidiFile(file=io.BytesIO(b"".join(chunks)), clip=True)
 
 
