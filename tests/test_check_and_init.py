@@ -30,6 +30,10 @@ def test_a_starter_config_holds_the_defaults(recipe, tmp_path):
     assert len(text.splitlines()) < 60
 
 
+def test_the_starters_for_chats_show_no_key_of_speech():
+    assert not [name for name in ("sft", "dpo") if "speech" in reference.starter(name, SCHEMAS[name])]
+
+
 def test_the_config_reference_is_current_and_explains_every_key():
     tables = runpy.run_path(ROOT / "scripts/write_config_reference.py")["tables"]
     assert (ROOT / "docs/config.md").read_text().endswith(tables()), "run `make docs`"

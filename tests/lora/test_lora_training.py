@@ -220,3 +220,11 @@ def test_a_bad_setting_is_named(override, message, folder, tmp_path):
 
 def test_sigkill(folder, tmp_path):
     assert_survives_sigkill(config(folder, tmp_path), tmp_path)
+
+
+def test_an_adapter_is_not_taken_for_a_run_that_trained_all_weights(folder, tmp_path):
+    values = {"recipe": "lora", "output": str(tmp_path), "data": {"path": str(folder / "songs"), "max_length": 32}}
+    keys = [f"model.name={folder / 'tied'}", "train.max_steps=1", "train.batch_size=2", "train.lr=1e-3"]
+    raymill.train(values, [*keys, "model.lora=null", "generate.length=1"])
+    with pytest.raises(raymill.InputError, match=r"model\.lora\.r was null and is now 8"):
+        raymill.train(values, keys)

@@ -18,6 +18,8 @@ _OF_SPEECH_AND_SONGS = (
     "path_column",
     "transcript_column",
     "speech_vocab",
+    "codebooks",
+    "direction",
     "spaced",
     "genres",
     "extend_tokenizer",

@@ -167,7 +167,8 @@ class RunFolder:
         # Evaluations decide where early stopping ends a run.
         fixed = ("train.eval_every",) if train.patience else ()
         old, new = flatten(before), flatten(config.model_dump(mode="json"))
-        defaults = flatten(config.defaults())  # for keys that the release that began the run did not have
+        # For keys that the release that began the run did not have, but not for those of a section that was null.
+        defaults = {key: value for key, value in flatten(config.defaults()).items() if key.rsplit(".", 1)[0] not in old}
         for values in (old, new):
             values["the mixture's weights"] = _weights(values.get("data.path"))
         changes = [
