@@ -58,7 +58,7 @@ def test_check_describes_the_run_and_writes_nothing(tmp_path):
     assert f"{summary['pack_fill']:.1%} full), 11 for validation; {summary['steps']} steps" in text
     assert f"parameters: {summary['parameters']:,}" in text
     assert re.search(r"\n<speech_start>(<speech_\d+>)+<speech_end>\n⟦[a-z ]+<\|endoftext\|>⟧\n", text)
-    assert re.search(r"largest batch: 4 rows.*peak memory \d.*\n(shared prefixes: .*\n)?estimate: ", text)
+    assert re.search(r"largest batch: a micro-batch of 4.*peak memory \d.*\n(shared prefixes: .*\n)?estimate: ", text)
 
 
 def test_check_lists_every_bad_record_and_skip_bad_counts_them(tmp_path):

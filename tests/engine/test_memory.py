@@ -53,10 +53,10 @@ def described(folder, fields):
 @pytest.mark.parametrize(
     "gigabytes, keys, said",
     [
-        (80, [LORA], ": 8 rows a pass; about"),
-        (12, [LORA], ": 3 rows a pass; about"),
-        (4, [LORA, "model.quantize=nf4"], ": 1 row a pass"),
-        (80, ["scale.workers=8"], "8 GPUs of 80 GB: 1 row a pass; about"),
+        (80, [LORA], ": a micro-batch of 8; about"),
+        (12, [LORA], ": a micro-batch of 3; about"),
+        (4, [LORA, "model.quantize=nf4"], ": a micro-batch of 1"),
+        (80, ["scale.workers=8"], "8 GPUs of 80 GB: a micro-batch of 1; about"),
         (30, ["scale.workers=8"], "FSDP; about"),
     ],
 )
@@ -74,7 +74,7 @@ def test_planning_a_chat_adapter_reads_no_weights(tmp_path):
     tokenizer.save_pretrained(tmp_path / "base")
     turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good morning"}]
     tiny.write_lines(tmp_path / "texts.jsonl", [{"messages": turns}] * 40)
-    assert "a pass; about" in list(check(config, ["recipe=sft", LORA], 24))[-1]
+    assert "micro-batch of" in list(check(config, ["recipe=sft", LORA], 24))[-1]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_the_plan_is_within_a_tenth_of_a_step_on_fake_cuda_tensors():
 def test_a_step_that_runs_out_of_memory_is_repeated_in_smaller_passes(where, tmp_path, capsys):
     raymill.train(values(tmp_path, "plain"))
     summary = raymill.train(values(tmp_path, "run"), callbacks=[SmallCard(where)])
-    assert "step 7: out of memory; going on with 4 rows a pass" in capsys.readouterr().err
+    assert "step 7: out of memory; going on with a micro-batch of 4" in capsys.readouterr().err
     assert (summary["hardware"]["micro_batch_size"], summary["hardware"]["gradient_checkpointing"]) == (1, True)
     assert_same_curve(tmp_path / "run", tmp_path / "plain")
 

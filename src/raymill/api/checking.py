@@ -105,7 +105,7 @@ def _steps(job: Job) -> Iterator[str]:
     tokens = int(examples.lengths_of(ids).sum())
     loss = _timed(trainer, Step(0, [examples.collate(examples.read(ids, 1))], 1, len(ids), tokens), shares=False)[1]
     yield (
-        f"largest batch: {size} rows a pass, {tokens:,} tokens, loss {loss:.4g}, "
+        f"largest batch: a micro-batch of {size}, {tokens:,} tokens, loss {loss:.4g}, "
         f"peak memory {_peak_bytes(device) / 2**30:.2f} GiB on {hardware.describe(device)}"
     )
     loader, seconds = Loader(examples, job.plan, size, 0, scale.workers), list[float]()

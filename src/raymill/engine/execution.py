@@ -43,8 +43,8 @@ class Execution:
         return next(self.thriftier(config, workers), None)
 
     def __str__(self) -> str:
-        rows = f"{self.micro_batch_size} row{'s' * (self.micro_batch_size > 1)} a pass"
-        return ", ".join([rows, *["gradient checkpointing"] * self.gradient_checkpointing, *["FSDP"] * self.sharded])
+        size = f"a micro-batch of {self.micro_batch_size}"
+        return ", ".join([size, *["gradient checkpointing"] * self.gradient_checkpointing, *["FSDP"] * self.sharded])
 
 
 class Fallback(RaymillError):
