@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from raymill.ops.attention import attend, suits_flash
 from raymill.ops.kv_cache import KeyValueCache
@@ -76,4 +75,9 @@ def packed_attention(
     return attend(query, key, value, segments, causal=True, sinks=s_aux, **options).unsqueeze(0), None
 
 
-AttentionInterface.register(PACKED, packed_attention)
+def register() -> str:
+    """Makes `packed_attention` known to transformers, and gives its name there."""
+    from transformers import AttentionInterface  # it takes seconds, and a driver that only indexes builds no model
+
+    AttentionInterface.register(PACKED, packed_attention)
+    return PACKED

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from raymill.models.causal.fast_path import ARCHITECTURES, packed_attention
@@ -99,7 +98,7 @@ def swap_layers(lm: Any) -> None:
                 layer.forward = MethodType(_recurrent, layer)
             elif type(layer).__name__.endswith("Experts"):
                 layer.forward = MethodType(_experts, layer)
-            elif type(layer) is NewGELUActivation:
+            elif type(layer).__name__ == "NewGELUActivation":  # importing its module is slow
                 setattr(parent, name, nn.GELU("tanh"))
             elif type(layer).__name__ in _PLAIN_NORMS:
                 setattr(parent, name, RMSNorm(layer.weight, layer.variance_epsilon))

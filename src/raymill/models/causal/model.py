@@ -51,7 +51,7 @@ class CausalLM(nn.Module):
             for weight in set(lm.parameters()) - language:
                 weight.requires_grad = False
         layers.swap_layers(lm)
-        config._attn_implementation = fast_path.PACKED if self.packed else self._own_attention
+        config._attn_implementation = fast_path.register() if self.packed else self._own_attention
         self._static_shapes, self.head_sizes = fast_path.has_static_shapes(lm), fast_path.head_sizes(self.decoder)
         self._last_block = layers.LastBlockRows(self.blocks[-1] if self.packed else nn.Module())
         self.recurrent = any(name.endswith(".linear_attn") for name, _ in lm.named_modules())
