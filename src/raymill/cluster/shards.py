@@ -30,13 +30,13 @@ FORMAT = 1
 SHARD_BYTES = 64 << 20
 
 
-def _put_aside(config: Config, folder: str | None, block: pa.Table) -> pa.Table:
+def _put_aside(encode: rows.Encoder, folder: str | None, block: pa.Table) -> pa.Table:
     """Hashes a block's rows, and writes them if there is a `folder`. Two sums tell other rows from another order."""
     facts: dict[str, Any] = {"location": folder and storage.join(folder, uuid.uuid4().hex), "sum": 0, "weighted": 0}
     contents, kinds, origins = list[bytes](), set(), set()
     try:
         for row in BlockAccessor.for_block(block).iter_rows(public_row_format=True):
-            kind, content = rows.encode(config, row)
+            kind, content = encode(row)
             hashed = int.from_bytes(hashlib.sha256(content).digest()[:16])
             facts["sum"] += hashed
             facts["weighted"] += hashed * len(contents)
@@ -58,7 +58,8 @@ def _run(dataset: Any, config: Config, folder: str | None) -> tuple[list[dict[st
     if in_trial() and not materialized and ray.available_resources().get("CPU", 0) < 1:
         raise InputError("Tune's trials hold every CPU, so it could never run; `materialize()` it before the Tuner")
     cpus = {"num_cpus": 0} if materialized and in_trial() else {}
-    found = dataset.map_batches(partial(_put_aside, config, folder), batch_size=None, batch_format="pyarrow", **cpus)
+    put_aside = partial(_put_aside, rows.encoder(config), folder)
+    found = dataset.map_batches(put_aside, batch_size=None, batch_format="pyarrow", **cpus)
     options, log = found.context.execution_options, logging.getLogger("ray.data")  # both are the user's
     before = options.preserve_order, log.level
     try:

@@ -3,7 +3,8 @@
 import io
 import json
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -19,6 +20,7 @@ from raymill.sources.teacher_vectors.shards import MASK, STUDENT_IDS, TARGETS, T
 from raymill.sources.teacher_vectors.token_map import TokenMap
 
 type Row = Mapping[str, Any]
+type Encoder = Callable[[Row], tuple[str, bytes]]  # gives the kind of a row, and all of it that is stored
 RECORDS, SPEECH, FRAMES, VECTORS = "records", "speech codes", "frames", "teacher vectors"
 _UNDECODED = {"path", "name", "record", "bytes"}  # all that `read_zips` and `read_tfrecords(raw=True)` give
 
@@ -54,7 +56,11 @@ def _tokens(data: causal.Data, row: dict[str, Any]) -> tuple[str, bytes]:
     return RECORDS, _line({key: row[key] for key in row.keys() - ({"path", "bytes"} - {data.text_column})})
 
 
-def _example(row: Row) -> bytes:
+def _record(row: Row) -> tuple[str, bytes]:
+    return RECORDS, _line(row)
+
+
+def _example(row: Row) -> tuple[str, bytes]:
     row = tfexample.decode(row["bytes"]) if "bytes" in row and row.keys() <= _UNDECODED else row
     features: dict[str, tfexample.Value] = {}
     for name, value in row.items():
@@ -64,10 +70,10 @@ def _example(row: Row) -> bytes:
             features[name] = [each.encode() if isinstance(each, str) else bytes(each) for each in strings]
         elif not (name == SEGMENTS and DESCRIPTION in row):  # a recording that `filter` has thinned is not cut short
             features[name] = np.asarray(value)
-    return tfexample.encode(features)
+    return FRAMES, tfexample.encode(features)
 
 
-def _vectors(row: Row) -> bytes:
+def _vectors(row: Row) -> tuple[str, bytes]:
     name = TEACHER_IDS if TEACHER_IDS in row else STUDENT_IDS
     if name not in row or TARGETS not in row:
         raise InputError(f"should have `{TEACHER_IDS}` and `{TARGETS}`; {tables.keys_of(dict(row))}")
@@ -82,18 +88,24 @@ def _vectors(row: Row) -> bytes:
     content = io.BytesIO()
     for array in (np.array(name), ids[real].astype(np.int64), targets.reshape(len(ids), -1)[real]):
         np.save(content, array, allow_pickle=False)
-    return content.getvalue()
+    return VECTORS, content.getvalue()
 
 
-def encode(config: Config, row: Row) -> tuple[str, bytes]:
-    """The kind of a row, and all of it that is stored."""
-    row = {name: value for name, value in row.items() if value is not None}
+def _encode(encode: Callable[[dict[str, Any]], tuple[str, bytes]], row: Row) -> tuple[str, bytes]:
     with blame("cannot be stored", TypeError, ValueError):
-        if isinstance(config, seq2seq.Config):
-            return FRAMES, _example(row)
-        if isinstance(config, distill.Config):
-            return VECTORS, _vectors(row)
-        return _tokens(config.data, row) if isinstance(config.data, causal.Data) else (RECORDS, _line(row))
+        return encode({name: value for name, value in row.items() if value is not None})
+
+
+def encoder(config: Config) -> Encoder:
+    """It holds no class of a recipe's, for which each task that unpickles it would import torch."""
+    if isinstance(config, seq2seq.Config):
+        return partial(_encode, _example)
+    if isinstance(config, distill.Config):
+        return partial(_encode, _vectors)
+    if isinstance(config.data, causal.Data):
+        columns = config.data.model_dump(include={"text_column", "transcript_column", "path_column"})
+        return partial(_encode, partial(_tokens, causal.Data.model_construct(**columns)))
+    return partial(_encode, _record)
 
 
 def origin(kind: str, row: Row) -> str | None:
