@@ -70,10 +70,11 @@ def test_files_with_one_pickle_keep_their_own_values():
         value["tags"].append(value.pop("codes"))
 
 
-def test_shared_lists_stay_shared_and_deep_ones_are_refused():
-    value = [torch.ones(1)]
+@pytest.mark.parametrize("kind", [list, tuple])
+@pytest.mark.parametrize("value", [1, torch.ones(1)], ids=["number", "tensor"])
+def test_shared_values_stay_shared_and_deep_ones_are_refused(kind, value):
     for _ in range(60):
-        value = [value, value]
+        value = kind([value, value])
     first, second = tensors.load(saved(value))
     assert first is second
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:

@@ -4,7 +4,6 @@ The unpickler is the one written in Python, whose opcodes can be restricted. An 
 the faster `pickle.Unpickler` from allocating gigabytes for a five-byte opcode.
 """
 
-import copy
 import io
 import math
 import pickle
@@ -52,9 +51,7 @@ class _Tensor:
     offset: int  # in bytes, as are the strides
     strides: list[int]
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> np.ndarray:
-        """`load` copies the unpickled value, and in the copy each tensor is an array."""
-        content = memo["read_storage"](self.key)
+    def array(self, content: bytes) -> np.ndarray:
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype)
         if not content:
@@ -142,6 +139,20 @@ def _unpickle(code: bytes) -> Any:
 _unpickle_cached = lru_cache(_CACHED_PICKLES)(_unpickle)
 
 
+def _with_arrays(value: Any, read_storage: Callable[[str], bytes], copies: dict[int, Any]) -> Any:
+    """A copy in which each tensor is an array. `copy.deepcopy` takes exponential time over tuples that share parts."""
+    if not isinstance(value, _Tensor | dict | list | tuple):
+        return value
+    if id(value) not in copies:
+        if isinstance(value, _Tensor):
+            copies[id(value)] = value.array(read_storage(value.key))
+        elif isinstance(value, dict):
+            copies[id(value)] = {key: _with_arrays(item, read_storage, copies) for key, item in value.items()}
+        else:
+            copies[id(value)] = type(value)([_with_arrays(item, read_storage, copies) for item in value])
+    return copies[id(value)]
+
+
 def _members(content: bytes) -> dict[bytes, tuple[int, int, int]]:
     """Name without the top folder to (method, header offset, size). `zipfile` would take most of a file's time."""
     count, at = _END_OF_DIRECTORY.unpack_from(content, content.rindex(b"PK\x05\x06"))
@@ -180,6 +191,6 @@ def load(content: bytes) -> Any:
             raise InputError("was saved on a big-endian machine")
         code = member(b"data.pkl")
         value = _unpickle_cached(code) if len(code) <= _CACHED_PICKLE_BYTES else _unpickle(code)
-        return copy.deepcopy(value, {"read_storage": read_storage})  # type: ignore[dict-item]
+        return _with_arrays(value, read_storage, {})
     except (*_BAD_PICKLE, struct.error, RecursionError) as error:
         raise InputError(f"damaged torch file ({type(error).__name__}: {error})") from error
