@@ -38,7 +38,7 @@ def quick_exit() -> Iterator[None]:
 
     def leave() -> None:
         if isinstance(status, int) and not _has_users_code:
-            with suppress(OSError, AttributeError):  # a broken or closed stream is left to Python
+            with suppress(OSError, ValueError, AttributeError):  # a broken or closed stream is left to Python
                 sys.stdout.flush()
                 sys.stderr.flush()
                 os._exit(status)

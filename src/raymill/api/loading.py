@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from raymill import folders, process, recipes, storage
+from raymill import folders, recipes, storage
 from raymill.config.loading import ConfigSource, read_values, validate
 from raymill.data.fingerprints import model_fingerprint, pinned_model
 from raymill.data.index import version_of
@@ -24,10 +24,7 @@ def load_recipe(source: ConfigSource, overrides: Sequence[str] = ()) -> Recipe[A
     if "sweep" in values:
         raise InputError("sweep: this config describes a sweep; run it with `raymill sweep`")
     kind = recipes.find(values.get("recipe"))
-    config = validate(kind.schema, values)
-    if config.train.callbacks or ":" in config.recipe or ":" in config.train.optimizer:
-        process.note_users_code()
-    return kind(config)
+    return kind(validate(kind.schema, values))
 
 
 def _run_at(location: str) -> RunFolder | None:

@@ -16,7 +16,7 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
-from raymill import storage
+from raymill import process, storage
 from raymill.config.schema import default_name
 from raymill.errors import InputError, blame
 
@@ -209,8 +209,10 @@ def to_yaml(values: Mapping[str, Any]) -> str:
 def import_class[T](name: str, base: type[T]) -> type[T]:
     """The subclass of `base` that `module:Class` names."""
     module, _, attribute = name.partition(":")
-    if not module.startswith(("raymill.", "torch.")) and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # as for `python script.py`, a module beside the user needs no install
+    if not module.startswith(("raymill.", "torch.")):
+        process.note_users_code()
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # as for `python script.py`, a module beside the user needs no install
     with blame(f"cannot import {module!r}", ImportError, ValueError, TypeError):
         found = getattr(importlib.import_module(module), attribute, None)
     if not (isinstance(found, type) and issubclass(found, base)):
