@@ -30,6 +30,12 @@ def test_fast_path(model_type, prompt_share, tmp_path):
     assert assert_equals_each_alone(new_model(model_type, FIELDS[model_type]), examples(prompt_share), tmp_path).packed
 
 
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "qwen3_moe"])
+def test_a_sliding_window_holds_only_where_transformers_heeds_it(model_type, tmp_path):
+    window = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}
+    assert_equals_each_alone(new_model(model_type, FIELDS[model_type] | window), examples(0.5), tmp_path)
+
+
 @pytest.mark.parametrize("prompt_share, flash", [(0, False), (0.7, False), (0.05, True), (0.7, True)])
 @pytest.mark.parametrize(
     "model_type", sorted(FIELDS.keys() - {"mixtral", "qwen3_moe", "gpt_oss", "qwen3_5_text", "qwen3_5_moe_text"})
