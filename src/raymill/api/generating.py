@@ -151,9 +151,9 @@ class _Predictor:
 
 def predict(run: Location, dataset: Any, overrides: Sequence[str] = ()) -> Any:
     """A Ray Dataset of the same rows, each with the model's answer as `output`."""
-    from raymill.cluster.pool import map_on_actors
+    from raymill.cluster.pool import map_batches_in_pool
 
     location = storage.resolve(run)
     with open_model(location, overrides) as (recipe, _):  # a wrong name or key fails here, and not in an actor
         count = recipe.config.scale.workers if "scale.workers" in keys_of(overrides) else 0
-    return map_on_actors(dataset, _Predictor, (location, overrides), wanted_device(recipe, overrides), count)
+    return map_batches_in_pool(dataset, _Predictor, (location, overrides), wanted_device(recipe, overrides), count)

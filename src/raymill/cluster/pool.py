@@ -87,7 +87,7 @@ def map_in_actors(
             yield json.loads(result["done"])
 
 
-def map_on_actors(
+def map_batches_in_pool(
     dataset: Any, worker: type, arguments: tuple[Any, ...], device: str, count: int
 ) -> "ray.data.Dataset":
     """Tables of rows through `count` instances of `worker`, or else through as many as there are GPUs or CPUs."""

@@ -10,13 +10,7 @@ from raymill.config import causal as settings
 from raymill.data.examples import Examples
 from raymill.engine.recipe import Recipe, Scores, Scoring
 from raymill.errors import InputError
-from raymill.models.causal import (
-    composing,
-    prompts,
-    sampling,
-    speaking,
-    transcription,
-)
+from raymill.models.causal import composing, prompts, sampling, speaking, transcription
 from raymill.models.causal.model import CausalLM
 from raymill.models.causal.spec import read_notes
 from raymill.sources import discovery, prompt_files

@@ -13,9 +13,7 @@ from raymill.config import causal as settings
 from raymill.data.files import list_files, with_suffix
 from raymill.data.fingerprints import model_fingerprint, pinned_model, sampled_fingerprint
 from raymill.errors import InputError, blame
-from raymill.models.causal import (
-    chat_tokens,
-)
+from raymill.models.causal import chat_tokens
 from raymill.models.causal.spec import ADAPTER, NOTES, ModelSpec, base_of, is_location, read_notes
 from raymill.run.folder import RunFolder
 
