@@ -248,9 +248,8 @@ def test_a_model_transcribes_recordings_with_the_codec_that_it_records(corpus, c
 
 @pytest.mark.parametrize("spaced", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_model_speaks_the_sound_of_the_codes_that_it_learnt(corpus, codec, spaced, tmp_path):
-    by_heart(
-        corpus, run := tmp_path / "run", "data.direction=text_to_speech", f"data.spaced={spaced}", "train.epochs=120"
-    )
+    to_convergence = "train.epochs=300", "train.lr=5e-3"  # or rounding would decide whether every code is learnt
+    by_heart(corpus, run := tmp_path / "run", "data.direction=text_to_speech", f"data.spaced={spaced}", *to_convergence)
     model = transformers.AutoModel.from_pretrained(codec)
     wanted = [model.decode(torch.tensor(contents(corpus)[f"{n}.wav"][2])).audio_values.flatten() for n in range(2)]
     texts = ["take 1", "take 0 take 1"]
