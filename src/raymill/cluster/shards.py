@@ -30,7 +30,7 @@ FORMAT = 1
 SHARD_BYTES = 64 << 20
 
 
-def _put_aside(encode: rows.Encoder, folder: str | None, block: pa.Table) -> pa.Table:
+def _put_aside(encode: rows.RowEncoder, folder: str | None, block: pa.Table) -> pa.Table:
     """Hashes a block's rows, and writes them if there is a `folder`. Two sums tell other rows from another order."""
     facts: dict[str, Any] = {"location": folder and storage.join(folder, uuid.uuid4().hex), "sum": 0, "weighted": 0}
     contents, kinds, origins = list[bytes](), set(), set()

@@ -20,7 +20,7 @@ from raymill.sources.teacher_vectors.shards import MASK, STUDENT_IDS, TARGETS, T
 from raymill.sources.teacher_vectors.token_map import TokenMap
 
 type Row = Mapping[str, Any]
-type Encoder = Callable[[Row], tuple[str, bytes]]  # gives the kind of a row, and all of it that is stored
+type RowEncoder = Callable[[Row], tuple[str, bytes]]  # gives the kind of a row, and all of it that is stored
 RECORDS, SPEECH, FRAMES, VECTORS = "records", "speech codes", "frames", "teacher vectors"
 _UNDECODED = {"path", "name", "record", "bytes"}  # all that `read_zips` and `read_tfrecords(raw=True)` give
 
@@ -96,7 +96,7 @@ def _encode(encode: Callable[[dict[str, Any]], tuple[str, bytes]], row: Row) -> 
         return encode({name: value for name, value in row.items() if value is not None})
 
 
-def encoder(config: Config) -> Encoder:
+def encoder(config: Config) -> RowEncoder:
     """It holds no class of a recipe's, for which each task that unpickles it would import torch."""
     if isinstance(config, seq2seq.Config):
         return partial(_encode, _example)

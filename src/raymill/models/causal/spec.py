@@ -67,17 +67,20 @@ def readable(name: str) -> str:
 
 def stored_weights(name: str, revision: str) -> dict[str, Callable[[], Any]]:
     """For each weight of a model, what opens it without reading it. Only then is its file downloaded."""
+    located = partial(transformers.utils.cached_file, readable(name), revision=revision)
 
     @cache
     def opened(file: str) -> Any:
         return safe_open(located(file), "pt")
 
-    located = partial(transformers.utils.cached_file, readable(name), revision=revision)
+    def weight(key: str, file: str) -> Any:
+        return opened(file).get_slice(key)
+
     try:
         files = storage.read_json(located("model.safetensors.index.json"))["weight_map"]
     except (OSError, TypeError):
         files = dict.fromkeys(opened("model.safetensors").keys(), "model.safetensors")
-    return {key: partial(lambda key: opened(files[key]).get_slice(key), key) for key in files}
+    return {key: partial(weight, key, file) for key, file in files.items()}
 
 
 def byte_level(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
